@@ -1,0 +1,426 @@
+"""A backfill's `Params` model: validated once for every kind of launch, stored as JSON and loaded again."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import pydantic
+from pydantic import BaseModel, SecretStr
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
+from backfill_dagster.ids import CEILINGS, DEFAULT_CEILING, Ids, as_text
+
+JSON = Any
+Kind = Literal[
+    "ids", "text", "long_text", "integer", "number", "boolean", "choice", "date", "datetime", "secret", "json"
+]
+
+_REFERENCE = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)")
+_KINDS: dict[str, Kind] = {
+    "string": "text",
+    "integer": "integer",
+    "number": "number",
+    "boolean": "boolean",
+    "date": "date",
+    "date-time": "datetime",
+}
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Validated parameters. The digests identify a run and are stored, so their form must never change."""
+
+    values: dict[str, JSON]  # every field, with secrets as their references
+    supplied_digest: str  # of the fields that the launch supplied
+    essential_digest: str  # of those that also differ from their plain default
+
+
+@dataclass(frozen=True)
+class ParameterField:
+    """What a form or the Launchpad needs to know about one field."""
+
+    name: str
+    kind: Kind
+    label: str
+    help: str
+    required: bool
+    default: JSON  # None also where it is computed at launch, or is a literal secret
+    choices: tuple[JSON, ...]
+    minimum: JSON
+    maximum: JSON
+    max_length: int | None
+
+
+def describe(model: type[BaseModel] | None) -> list[ParameterField]:
+    """The model's fields, in order."""
+    return list(_fields(model).values()) if model else []
+
+
+def validate(model: type[BaseModel] | None, supplied: Mapping[str, Any] | None) -> Parameters:
+    """Check what a launch supplied, as text, bytes or Python values. Raises InvalidInput."""
+    model = model or _NoParameters
+    fields = _fields(model)
+    given, problems = _prepare(model, supplied or {})
+    inputs = _with_defaults(model, given)
+    try:
+        results = _results(model, inputs)
+    except InvalidInput as error:
+        problems = error.fields | problems
+        if not problems:
+            raise
+    if problems:
+        raise _invalid(problems)
+
+    canonical = _canonical(results)
+
+    def gives_the_same(values: dict[str, Any]) -> bool:
+        with suppress(BackfillError):
+            return bool(_canonical(_results(model, _with_defaults(model, values))) == canonical)
+        return False
+
+    values = {name: _storable(name, result) for name, result in results.items()}
+    if not gives_the_same(values):
+        # A validator would change its own result again on loading, so its input is stored instead.
+        outputs, values = values, values | {name: _storable(name, inputs[name]) for name in inputs}
+        for name in fields:
+            if gives_the_same(values | {name: outputs[name]}):
+                values[name] = outputs[name]
+
+    def is_default(name: str) -> bool:
+        info = model.model_fields[name]
+        plain = not info.is_required() and info.default_factory is None
+        return plain and gives_the_same(values | {name: fields[name].default})
+
+    return Parameters(
+        values,
+        supplied_digest=_digest({name: canonical[name] for name in given}),
+        essential_digest=_digest({name: canonical[name] for name in given if not is_default(name)}),
+    )
+
+
+def load(model: type[BaseModel] | None, values: Mapping[str, JSON] | None) -> BaseModel | None:
+    """The instance that the backfill sees, with its secrets read from the environment."""
+    if model is None:
+        return None
+    inputs = _with_defaults(model, values or {})
+    secrets, problems = [], {}
+    for name in _secret_names(model):
+        if name not in inputs:
+            continue
+        if (reference := _reference(inputs[name])) is None:
+            problems[name] = "is now a secret; start a fresh run that gives it as env:VARIABLE"
+        elif secret := os.environ.get(variable := reference.removeprefix("env:")):
+            inputs[name] = secret
+            secrets.append(secret)
+        else:
+            problems[name] = f"needs the environment variable {variable}; set it where the backfill runs"
+    if problems:
+        raise _invalid(problems)
+    return _instance(model, inputs, secrets, context=None)
+
+
+def secret_values(params: BaseModel | None) -> list[str]:
+    """The secrets' texts, for scrubbing errors and logs."""
+    held = [getattr(params, name) for name in _secret_names(type(params))] if params else []
+    return [text for secret in held if (text := _revealed(secret))]
+
+
+def id_lists(params: BaseModel | None) -> dict[str, Ids[Any]]:
+    """The id lists, by field name."""
+    return {name: value for name, value in params or () if isinstance(value, Ids)}
+
+
+class _NoParameters(BaseModel):
+    pass
+
+
+@cache
+def _fields(model: type[BaseModel]) -> dict[str, ParameterField]:
+    return {name: _field(name, info) for name, info in model.model_fields.items()}
+
+
+def _field(name: str, info: FieldInfo) -> ParameterField:
+    annotation, constraints = _unwrap(info.annotation, info.metadata)
+
+    def limit(attribute: str) -> Any:
+        return next((v for c in constraints if (v := getattr(c, attribute, None)) is not None), None)
+
+    def bound(inclusive: str, exclusive: str, step: int) -> JSON:
+        if (value := limit(exclusive)) is None:
+            return _json(limit(inclusive))
+        return _json(value + step if kind == "integer" else value)
+
+    kind, choices = _kind(annotation)
+    if kind != "secret" and _holds_secret(annotation, set()):
+        raise InvalidBackfill(f"Parameter {name} would store a secret. Give it a SecretStr field of its own.")
+    extra = info.json_schema_extra if isinstance(info.json_schema_extra, dict) else {}
+    if kind == "text" and ((limit("max_length") or 0) > 255 or extra.get("format") == "textarea"):
+        kind = "long_text"
+    default = None if info.is_required() or info.default_factory else info.default
+    return ParameterField(
+        name=name,
+        kind=kind,
+        label=info.title or name.replace("_", " ").capitalize(),
+        help=info.description or "",
+        required=info.is_required(),
+        default=_reference(default) if kind == "secret" else _json(default),
+        choices=choices,
+        minimum=bound("ge", "gt", 1),
+        maximum=bound("le", "lt", -1),
+        max_length=limit("max_length") or (DEFAULT_CEILING if kind == "ids" else None),
+    )
+
+
+def _unwrap(annotation: Any, constraints: list[Any]) -> tuple[Any, list[Any]]:
+    """The type inside `Annotated` and `| None`, and the constraints met on the way."""
+    annotation = getattr(annotation, "__value__", annotation)  # a `type` alias
+    members = [member for member in get_args(annotation) if member is not NoneType]
+    if get_origin(annotation) is Annotated:
+        found = [inner for member in members[1:] for inner in getattr(member, "metadata", [member])]
+        return _unwrap(members[0], constraints + found)
+    if get_origin(annotation) in (Union, UnionType) and len(members) == 1:
+        return _unwrap(members[0], constraints)
+    return annotation, constraints
+
+
+def _kind(annotation: Any) -> tuple[Kind, tuple[JSON, ...]]:
+    own: dict[Any, Kind] = {Ids: "ids", SecretStr: "secret", Decimal: "number"}
+    if kind := own.get(get_origin(annotation) or annotation):
+        return kind, ()
+    try:
+        schema = pydantic.TypeAdapter(annotation).json_schema()
+    except pydantic.PydanticUserError:
+        return "json", ()
+    if "enum" in schema or "const" in schema:
+        return "choice", tuple(schema.get("enum") or [schema["const"]])
+    return _KINDS.get(schema.get("format", "")) or _KINDS.get(str(schema.get("type")), "json"), ()
+
+
+def _holds_secret(annotation: Any, seen: set[int]) -> bool:
+    if id(annotation) in seen:
+        return False
+    seen.add(id(annotation))
+    origin, inner = get_origin(annotation) or annotation, list(get_args(annotation))
+    if isinstance(origin, type):
+        if issubclass(origin, (SecretStr, pydantic.SecretBytes, pydantic.Secret)):
+            return True
+        if issubclass(origin, BaseModel):
+            inner += [info.annotation for info in origin.model_fields.values()]
+        elif is_dataclass(origin) or issubclass(origin, dict):
+            inner += get_type_hints(origin).values()
+    return any(_holds_secret(member, seen) for member in inner)
+
+
+def _secret_names(model: type[BaseModel]) -> list[str]:
+    return [name for name, field in _fields(model).items() if field.kind == "secret"]
+
+
+def _revealed(secret: Any) -> Any:
+    return secret.get_secret_value() if isinstance(secret, SecretStr) else secret
+
+
+def _reference(value: object) -> str | None:
+    text = _revealed(value)
+    return text if isinstance(text, str) and _REFERENCE.fullmatch(text) else None
+
+
+def _prepare(model: type[BaseModel], supplied: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Split what was supplied into input for the model and problems."""
+    fields = _fields(model)
+    given, problems = {}, {}
+    for name, value in supplied.items():
+        if name not in fields:
+            nearest = difflib.get_close_matches(str(name).lower(), fields, n=1)
+            known = f"choose from {', '.join(fields)}" if fields else "this backfill takes none"
+            problems[str(name)] = "is not a parameter; " + (
+                f"did you mean {nearest[0]}?" if nearest else known
+            )
+            continue
+        # A blank id list is an error: falling back to the default could widen the run to every row.
+        blank = isinstance(value, str) and not value.strip()
+        if blank and fields[name].kind not in ("text", "long_text", "ids"):
+            continue
+        try:
+            given[name] = None if value is None else _input(fields[name], value)
+        except ValueError as error:
+            problems[name] = str(error)
+    return given, problems
+
+
+def _input(field: ParameterField, value: Any) -> Any:
+    """Read text as the field's kind, and refuse what pydantic would coerce with a loss."""
+    if isinstance(value, str | bytes):
+        value = as_text(value)
+        if field.kind not in ("text", "long_text", "ids"):
+            value = value.strip()
+    if field.kind == "secret":
+        if _reference(value) is None:
+            raise ValueError("is a secret; put it in an environment variable and give env:VARIABLE")
+        return _reference(value)
+    if field.kind == "choice" and isinstance(value, str) and value not in field.choices:
+        return next((c for c in field.choices if value in (str(c), json.dumps(c))), value)
+    if field.kind == "json" and isinstance(value, str) and value.startswith(("[", "{")):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
+    if field.kind in ("integer", "number"):
+        if isinstance(value, bool):
+            raise ValueError("must be a number, not true or false")
+        if field.kind == "integer" and isinstance(value, float) and abs(value) >= 2**53:
+            raise ValueError("may have been rounded; give it as a whole number")
+    is_day = field.kind in ("date", "datetime") and not isinstance(value, date)
+    if is_day and re.fullmatch(r"[-+]?[\d.]+", str(value)):  # pydantic would read 20240131 as Unix time
+        raise ValueError("must be a date written as YYYY-MM-DD")
+    return value
+
+
+def _with_defaults(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults go through validators too, so that a prefilled launch and a bare one mean the same."""
+    inputs = {}
+    for name, info in model.model_fields.items():
+        value = given.get(name)
+        if _fields(model)[name].kind == "secret":
+            if value := value or _fields(model)[name].default:
+                inputs[name] = value
+                continue
+            if not info.is_required():
+                continue
+        if name not in given:
+            if info.is_required() or info.default_factory_takes_validated_data:
+                continue
+            value = info.get_default(call_default_factory=True)
+        if value is not None or info.default is not None:
+            inputs[name] = value
+    return inputs
+
+
+@cache
+def _without_secret_checks(model: type[BaseModel]) -> type[BaseModel]:
+    """The model with each secret's own validation replaced, as only its reference is known yet."""
+    if not (names := _secret_names(model)):
+        return model
+
+    def keep(value: Any) -> SecretStr | None:
+        return None if value is None else SecretStr(_revealed(value))
+
+    validators: dict[str, Any] = {"keep_references": pydantic.field_validator(*names, mode="plain")(keep)}
+    return pydantic.create_model(model.__name__, __base__=model, __validators__=validators)
+
+
+def _results(model: type[BaseModel], inputs: dict[str, Any]) -> dict[str, Any]:
+    """Each field's validated value, or its reference for a secret."""
+    fields = _fields(model)
+    ceilings = {name: field.max_length for name, field in fields.items() if field.kind == "ids"}
+    instance = _instance(_without_secret_checks(model), inputs, [], context={CEILINGS: ceilings})
+    results = {name: getattr(instance, name) for name in fields}
+    for name, result in results.items():
+        given = inputs.get(name)
+        if (
+            isinstance(result, float)
+            and re.fullmatch(r"-?\d{16,300}", str(given))
+            and int(str(given)) != result
+        ):
+            raise _invalid({name: "has more digits than a floating-point number can hold"})
+    return results | {name: inputs.get(name) for name in _secret_names(model)}
+
+
+def _instance(model: type[BaseModel], inputs: dict[str, Any], secrets: list[str], context: Any) -> BaseModel:
+    def scrubbed(text: str) -> str:
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+        return text
+
+    failure: BackfillError
+    try:
+        return model.model_validate(inputs, strict=False, by_name=True, by_alias=False, context=context)
+    except pydantic.ValidationError as error:
+        problems: dict[str, str] = {}
+        for detail in error.errors(include_input=False):
+            name, *path = detail["loc"] or ("",)
+            cause = (
+                "is required" if detail["type"] == "missing" else detail["msg"].removeprefix("Value error, ")
+            )
+            where = f"at {'.'.join(map(str, path))}: " if path else ""
+            problems.setdefault(str(name), scrubbed(where + cause))
+        failure = _invalid(problems)
+    except Exception as error:
+        failure = InvalidBackfill(
+            scrubbed(f"A validator of Params raised {error!r}. Raise ValueError there.")
+        )
+    raise failure  # outside the handlers, so that the original, which quotes its input, is not attached
+
+
+def _invalid(problems: dict[str, str]) -> InvalidInput:
+    """A problem under the empty name concerns the fields together, and appears in the message only."""
+    lines = [
+        f"{name if name.isidentifier() else repr(name[:40])}: {cause}" if name else cause
+        for name, cause in problems.items()
+    ]
+    message = "Invalid parameters:" + (" " if len(lines) == 1 else "\n  ") + "\n  ".join(lines)
+    return InvalidInput(message, fields={name: cause for name, cause in problems.items() if name})
+
+
+def _json(value: Any) -> JSON:
+    plain = to_jsonable_python(value, by_alias=False, round_trip=True)
+    return sorted(plain, key=repr) if isinstance(value, set | frozenset) else plain
+
+
+def _storable(name: str, value: Any) -> JSON:
+    try:
+        json.dumps(plain := _json(value), allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        raise _invalid({name: "cannot be stored as JSON; use finite numbers and plain text"}) from None
+    return plain
+
+
+def _canonical(value: Any) -> JSON:
+    """One spelling for each value. Stored digests depend on every line of this."""
+    if isinstance(value, Ids):
+        return sorted(key if isinstance(key, int) else str(key) for key in value)
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {str(_canonical(key)): _canonical(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_canonical, value), key=_canonical_text)
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, datetime):
+        return (value.astimezone(UTC) if value.tzinfo else value).isoformat()
+    if isinstance(value, Decimal) and value.is_finite():
+        return _without_trailing_zeros(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    try:
+        return _json(value)
+    except ValueError:
+        return repr(value)  # refused, with the field's name, when it comes to be stored
+
+
+def _without_trailing_zeros(number: Decimal) -> str:
+    sign, digits, exponent = number.as_tuple()
+    kept = "".join(map(str, digits)).rstrip("0")
+    return f"{'-' * sign}{kept}e{int(exponent) + len(digits) - len(kept)}" if kept else "0"
+
+
+def _canonical_text(value: JSON) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def _digest(fields: dict[str, JSON]) -> str:
+    return hashlib.sha256(_canonical_text(fields).encode()).hexdigest()
