@@ -14,13 +14,14 @@ Entry = tuple[str, str]  # where it stands, such as "line 3", and its text
 _HEADER_WITHIN_LINES = 30
 _BIGINT_DIGITS = 19
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u202a-\u202e\u2060]")
-_CONSOLE_DECORATION = re.compile(r"[-+|: ]*|\(\d+ rows?\)|\d+ rows? in set.*")
+# Blank lines, and what psql, mysql and Markdown put around a table.
+_DECORATION = re.compile(r"[-+|: ]*|\(\d+ rows?\)|\d+ rows? in set.*|```\w*")
 _TOKEN = re.compile(
-    r"""=?"([^"]*)"(?![^\s,;])|'([^']*)'(?![^\s,;])|[“‘]([^“‘”’]*)[”’](?![^\s,;])|([^\s,;]+)"""
+    r"""(?:=?"([^"]*)"|'([^']*)'|[\u201c\u2018]([^\u2018-\u201d]*)[\u201d\u2019])(?![^\s,;])|([^\s,;]+)"""
 )
 _THOUSANDS = re.compile(r"(?<![^\s;\"'])-?[1-9]\d{0,2}(?:[,\xa0\u202f\u2009]\d{3}){1,6}(?=,?(?:[\s;\"']|$))")
 _SPACED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?: \d{3}){1,5}")
-_ID_LIKE = re.compile(r"[\W\d]*\d[\W\d]*|\S*\d\S*|[\da-fA-F\W]{32,}")
+_ID_LIKE = re.compile(r"(?=.*\d)(?:[\W\d]++|\S++)|[\da-fA-F\W]{32,}")
 _HEADER_WORDS = {"id", "uuid", "key", "code", "name", "username", "number", "email", "ref", "slug", "sku"}
 _ONE_COLUMN = "keep only the column of ids, or head it 'id'"
 
@@ -72,7 +73,7 @@ def _json_list(text: str) -> list[str] | None:
 
 def _filled(lines: list[str], start: int) -> Iterator[tuple[int, str]]:
     for row in range(start, len(lines)):
-        if not _CONSOLE_DECORATION.fullmatch(lines[row].strip(',;"\t \xa0')):
+        if not _DECORATION.fullmatch(lines[row].strip(',;"\t \xa0')):
             yield row, lines[row]
 
 
@@ -127,10 +128,9 @@ def _list_under_any_heading(lines: list[str], top: list[tuple[int, str]], field:
     """Above numbers or UUIDs a line without digits is a heading, whatever it says."""
     start, heading = 0, ""
     for row, line in top:
-        if not re.search(r"\d", line) and not _ID_LIKE.fullmatch(line):
-            start, heading = row + 1, line
-        elif heading or not re.search(r"[^\W\d]{3} ", line):
+        if re.search(r"\d", line) or _ID_LIKE.fullmatch(line):
             break
+        start, heading = row + 1, line
     theirs, ours = _words(heading), _words(field)
     if len(theirs) == len(ours) == 2 and theirs[1] == ours[1] == "id" and theirs != ours:
         raise problem(f"line {start}", heading, f"names other ids than {field}; if they are right, delete it")
@@ -181,7 +181,7 @@ def _refuse_thousands(place: str, line: str, several_lines: bool) -> None:
 
 
 def _check_text_id(place: str, token: str, field: str, *, quoted: bool) -> None:
-    if not quoted and (token[0] in "\"'“‘" or token[-1] in '"”'):
+    if not quoted and (token[0] in "\"'\u201c\u2018" or token[-1] in '"\u201d'):
         raise problem(place, token, "has a quote without its partner; remove it or add the other")
     if _names(token, field):
         raise problem(place, token, "may be a header or an id; delete it, or give the ids as a JSON list")
@@ -201,7 +201,7 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str
     row = start
     try:
         for cells in reader:
-            if not _CONSOLE_DECORATION.fullmatch("".join(cells).strip()):
+            if not _DECORATION.fullmatch("".join(cells).strip()):
                 yield f"line {row + 1}", [cell.strip() for cell in cells]
             row = start + reader.line_num
     except csv.Error as error:
@@ -225,5 +225,7 @@ def _column(lines: list[str], start: int, delimiter: str, field: str) -> Iterato
             raise problem(place, delimiter.join(cells), f"has more columns than the header; {_ONE_COLUMN}")
         if column >= len(cells) or not cells[column]:
             raise problem(place, delimiter.join(cells), "has no id; fill it in or delete the line")
+        if cells[column].casefold().rstrip(":") in ("total", "subtotal", "grand total"):
+            raise problem(place, cells[column], "looks like a sum, not an id; delete the line")
         quoted = _TOKEN.fullmatch(cells[column])
         yield place, quoted[quoted.lastindex or 0] if quoted else cells[column]

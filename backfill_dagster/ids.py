@@ -21,7 +21,7 @@ CEILINGS = "id_ceilings"  # key of the validation context: a field's type cannot
 
 _ROUNDED = re.compile(r"-?\d(?:[.,]\d+[eE]\+?|E\+|e\+)\d+")
 _WHOLE = re.compile(r"-?[0-9]{1,40}|-?[0-9]{1,15}\.00?")  # data frames export 42 as 42.0
-_RANGE = re.compile(r"\d+ ?(?:[-–—:]|\.\.+) ?\d+|[-–—]|\.\.+|to")
+_RANGE = re.compile(r"\d+ ?(?:[-\u2013\u2014:]|\.\.+) ?\d+|[-\u2013\u2014]|\.\.+|to")
 _UUID = re.compile(r"\{?[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\}?", re.IGNORECASE)
 
 Key = TypeVar("Key", default=int)
@@ -40,7 +40,7 @@ class Ids(list[Key]):
         field = handler.field_name or "ids"
 
         def read(value: object, info: core_schema.ValidationInfo) -> Ids[Any]:
-            ceilings = (info.context or {}).get(CEILINGS)
+            ceilings = info.context.get(CEILINGS) if isinstance(info.context, dict) else None
             ceiling = None if ceilings is None else ceilings.get(field, DEFAULT_CEILING)
             return cls(_read(value, key_type, field, ceiling))
 

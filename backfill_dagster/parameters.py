@@ -165,7 +165,7 @@ def _field(name: str, info: FieldInfo) -> ParameterField:
         return _json(value + step if kind == "integer" else value)
 
     kind, choices = _kind(annotation)
-    if kind != "secret" and _holds_secret(annotation, set()):
+    if kind != "secret" and _holds_secret(annotation, []):
         raise InvalidBackfill(f"Parameter {name} would store a secret. Give it a SecretStr field of its own.")
     extra = info.json_schema_extra if isinstance(info.json_schema_extra, dict) else {}
     if kind == "text" and ((limit("max_length") or 0) > 255 or extra.get("format") == "textarea"):
@@ -210,10 +210,10 @@ def _kind(annotation: Any) -> tuple[Kind, tuple[JSON, ...]]:
     return _KINDS.get(schema.get("format", "")) or _KINDS.get(str(schema.get("type")), "json"), ()
 
 
-def _holds_secret(annotation: Any, seen: set[int]) -> bool:
-    if id(annotation) in seen:
+def _holds_secret(annotation: Any, seen: list[Any]) -> bool:
+    if annotation in seen:
         return False
-    seen.add(id(annotation))
+    seen.append(annotation)
     origin, inner = get_origin(annotation) or annotation, list(get_args(annotation))
     if isinstance(origin, type):
         if issubclass(origin, (SecretStr, pydantic.SecretBytes, pydantic.Secret)):
@@ -262,7 +262,7 @@ def _prepare(model: type[BaseModel], supplied: Mapping[str, Any]) -> tuple[dict[
 
 
 def _input(field: ParameterField, value: Any) -> Any:
-    """Read text as the field's kind, and refuse what pydantic would coerce with a loss."""
+    """Read text as the field's kind, where pydantic would not."""
     if isinstance(value, str | bytes):
         value = as_text(value)
         if field.kind not in ("text", "long_text", "ids"):
@@ -278,6 +278,11 @@ def _input(field: ParameterField, value: Any) -> Any:
             return json.loads(value)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"is not valid JSON: {error}") from None
+    _refuse_lossy(field, value)
+    return value
+
+
+def _refuse_lossy(field: ParameterField, value: Any) -> None:
     if field.kind in ("integer", "number"):
         if isinstance(value, bool):
             raise ValueError("must be a number, not true or false")
@@ -286,7 +291,6 @@ def _input(field: ParameterField, value: Any) -> Any:
     is_day = field.kind in ("date", "datetime") and not isinstance(value, date)
     if is_day and re.fullmatch(r"[-+]?[\d.]+", str(value)):  # pydantic would read 20240131 as Unix time
         raise ValueError("must be a date written as YYYY-MM-DD")
-    return value
 
 
 def _with_defaults(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
