@@ -1,0 +1,1 @@
+"""Try a backfill without changing anything."""

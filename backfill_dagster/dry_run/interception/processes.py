@@ -1,0 +1,46 @@
+"""Block new processes, and signals and work for those that run already."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .hooks import Audit, Hook, Patch
+from .watch import Watch, blocking
+
+
+def _block_program(watch: Watch, path: Any, *_: Any) -> NoReturn:
+    # Only the program is named: its arguments may hold secrets.
+    watch.block("subprocess", "exec" if isinstance(path, int) else Path(os.fsdecode(path)).name)
+
+
+def _block_as(target: str) -> Callable[..., None]:
+    return lambda watch, *_: watch.block("subprocess", target)
+
+
+def _check_signal(watch: Watch, process_id: int, signal: int) -> None:
+    if signal and process_id != os.getpid():
+        watch.block("subprocess", f"signal {int(signal)}")
+
+
+block_multiprocessing = blocking("subprocess", lambda *_, **__: "multiprocessing")
+
+HOOKS: list[Hook] = [
+    *(Audit(event, _block_program) for event in ("subprocess.Popen", "os.exec", "os.posix_spawn")),
+    *(Audit(event, _block_as("fork")) for event in ("os.fork", "os.forkpty", "os.spawn")),
+    *(Audit(event, _check_signal) for event in ("os.kill", "os.killpg")),
+    Audit("os.system", _block_as("sh")),
+    Patch("multiprocessing.process", "BaseProcess", "start", block_multiprocessing),
+    Patch("multiprocessing.queues", "Queue", "put", block_multiprocessing),
+    Patch("multiprocessing.queues", "JoinableQueue", "put", block_multiprocessing),
+    Patch("multiprocessing.connection", "Connection", "send", block_multiprocessing),
+    Patch("concurrent.futures.process", "ProcessPoolExecutor", "submit", block_multiprocessing),
+    Patch(
+        "uvloop",
+        "Loop",
+        "subprocess_exec subprocess_shell",
+        blocking("subprocess", lambda *_, **__: "uvloop"),
+    ),
+]

@@ -1,0 +1,109 @@
+"""The record of one guarded block, and the answer to "is the running code inside one?"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, TypeVar
+
+from backfill_dagster.errors import BackfillError
+
+Kind = Literal["mail", "http", "job", "subprocess", "socket", "database", "grpc", "thread", "unwatched"]
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Escape:
+    """One attempt to reach outside. `target` never holds a payload or a credential.
+
+    Two kinds are warnings that something may have left: `thread` is work that outlived the block, and
+    `unwatched` is a loaded client whose traffic cannot be seen.
+    """
+
+    kind: Kind
+    target: str
+    stood_in: bool = False
+
+
+class Blocked(BackfillError):
+    """A dry run stopped a side effect. It is no `OSError`, which clients would retry."""
+
+    def __init__(self, escape: Escape) -> None:
+        super().__init__(
+            f"The dry run stopped a side effect ({escape.kind}: {escape.target}). "
+            "Work that cannot be rolled back belongs in an EffectBackfill."
+        )
+        self.escape = escape
+
+
+class Watch:
+    def __init__(self, own: Iterable[object]) -> None:
+        self.escapes: list[Escape] = []
+        self.is_open = True
+        self.on_close = ExitStack()
+        self._own = [getattr(connection, "dbapi_connection", connection) for connection in own]
+        self._states: dict[type, Any] = {}
+
+    def owns(self, connection: object) -> bool:
+        return any(connection is own for own in self._own)
+
+    def state(self, kind: type[State]) -> State:
+        """The one instance of `kind` that lasts as long as this block."""
+        state: State = self._states.get(kind) or self._states.setdefault(kind, kind())
+        return state
+
+    def record(self, kind: Kind, target: str, *, stood_in: bool = False) -> Escape:
+        escape = Escape(kind, target, stood_in)
+        self.escapes.append(escape)
+        return escape
+
+    def block(self, kind: Kind, target: str) -> NoReturn:
+        raise Blocked(self.record(kind, target))
+
+    def close(self) -> None:
+        self.is_open = False
+        self.on_close.close()
+        self._states.clear()
+
+
+# A context variable follows asyncio tasks, even onto a loop in another thread.
+active: ContextVar[Watch | None] = ContextVar("dry_run_watch", default=None)
+
+
+def current() -> Watch | None:
+    watch = active.get()
+    return watch if watch is not None and watch.is_open else None
+
+
+@contextmanager
+def watching(watch: Watch | None) -> Iterator[None]:
+    token = active.set(watch)
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """Let our own work through from inside a guarded block."""
+    return watching(None)
+
+
+def let_through(_watch: Watch, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with unwatched():
+        return original(*args, **kwargs)
+
+
+def blocking(kind: Kind, target: Callable[..., str]) -> Callable[..., NoReturn]:
+    """A replacement that blocks every call; `target` names it from the call's arguments."""
+
+    def block(watch: Watch, _original: object, /, *args: Any, **kwargs: Any) -> NoReturn:
+        watch.block(kind, target(*args, **kwargs))
+
+    return block
+
+
+def do_nothing(*_args: Any, **_kwargs: Any) -> None:
+    return None
