@@ -1,0 +1,52 @@
+"""Change millions of rows in a live SQL database, as a Dagster job that survives `kill -9`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from backfill_dagster.api import run_backfill
+from backfill_dagster.backfill import Batch, BatchBackfill, EffectBackfill, RowBackfill
+from backfill_dagster.database.health import MySQLThreadsRunning, PostgreSQLArchiveBacklog
+from backfill_dagster.engine.gates import require_done
+from backfill_dagster.errors import BackfillError, NotPerformed, Refused
+from backfill_dagster.events import Event, EventKind
+from backfill_dagster.ids import Ids
+from backfill_dagster.settings import FreezeWindow
+from backfill_dagster.state.tables import include_name
+from backfill_dagster.status import Status, StopCode, Summary
+
+if TYPE_CHECKING:
+    from backfill_dagster.orchestration import DatabaseResource, LagMonitor, build_definitions
+
+__all__ = [
+    "BackfillError",
+    "Batch",
+    "BatchBackfill",
+    "DatabaseResource",
+    "EffectBackfill",
+    "Event",
+    "EventKind",
+    "FreezeWindow",
+    "Ids",
+    "LagMonitor",
+    "MySQLThreadsRunning",
+    "NotPerformed",
+    "PostgreSQLArchiveBacklog",
+    "Refused",
+    "RowBackfill",
+    "Status",
+    "StopCode",
+    "Summary",
+    "build_definitions",
+    "include_name",
+    "require_done",
+    "run_backfill",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Dagster takes over a second to import, so its names load on first use."""
+    if name in __all__:
+        return getattr(importlib.import_module("backfill_dagster.orchestration"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

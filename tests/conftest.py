@@ -12,6 +12,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support import engine_for
+from tests.support.items import Items
 from tests.support.servers import SERVERS, ServerMissing
 
 # Set on import, so that it precedes every test module and reaches every subprocess.
@@ -58,7 +59,9 @@ def new_database(shared_server, tmp_path_factory):
             if kind not in CHOSEN:
                 pytest.skip(f"BACKFILL_TEST_DATABASES leaves out {kind}.")
             if kind == "sqlite":
-                return f"sqlite:///{tmp_path_factory.mktemp('sqlite') / 'test.db'}"
+                path = tmp_path_factory.mktemp("sqlite") / "test.db"
+                path.touch()
+                return f"sqlite:///{path}"
             return databases.enter_context(_database_on(shared_server(kind)))
 
         yield create
@@ -114,3 +117,9 @@ def engine(url):
     engine = engine_for(url)
     yield engine
     engine.dispose()
+
+
+@pytest.fixture
+def table(engine):
+    """The `items` table, in the database at `url`."""
+    return Items(engine)

@@ -1,0 +1,1 @@
+"""Everything that knows SQL or which server it talks to."""

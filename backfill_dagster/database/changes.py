@@ -1,0 +1,242 @@
+"""Collects what a handler did to its rows, so that they can be written together."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cache, partial
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import orm
+from sqlalchemy.orm.attributes import instance_state
+
+from backfill_dagster.database.collection import Collection
+from backfill_dagster.database.in_place import fingerprint, is_mutable, mutable_attributes
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.session import BatchSession
+from backfill_dagster.database.writeback import Write, Writer, is_expression, refuse_rounding
+from backfill_dagster.errors import InvalidBackfill
+
+_SCALARS = {int, str, bool, float, bytes, type(None)}
+
+
+class Changes(ABC):
+    """The changes of the rows handled since the last flush."""
+
+    def __init__(self, session: BatchSession, collection: Collection, writer: Writer) -> None:
+        self._session, self._collection, self._writer = session, collection, writer
+        self.current: Any = None
+        self.identity: KeyValue = ()
+        self.changed: set[KeyValue] = set()
+        self.unwritten = 0  # rows that were finished after the last flush
+        session.before_flush = self._write_finished_rows
+
+    def call(self, handler: Any, identity: KeyValue, row: Any) -> None:
+        """The one way into `process` and `perform`."""
+        self.current, self.identity = row, identity
+        before = self._before(row)
+        result = handler(row)
+        if result is not None and not isinstance(result, dict):
+            raise InvalidBackfill(
+                f"`{handler.__name__}` returned {type(result).__name__}. Return a dict of new values, or None."
+            )
+        if self._session.sentry.error is not None or self._session.flush_error is not None:
+            self._raise_swallowed()
+        self._finish(identity, row, result, before)
+        self.current = None
+        self.unwritten += 1
+
+    def _raise_swallowed(self) -> None:
+        if self._session.flush_error is not None and not self._session.is_active:
+            raise self._session.flush_error
+        self._session.sentry.raise_swallowed()
+        self._session.flush_error = None
+
+    def _write_finished_rows(self) -> None:
+        if writes := self.take():
+            try:
+                with self._session.sentry.watch(on=False):
+                    self._writer.write(self._session.joined_connection(), writes)
+            except Exception as error:
+                raise EarlierRowFailed(error) from None
+        self._written(ordinary_flush_follows=writes is None)
+
+    @abstractmethod
+    def _before(self, row: Any) -> Any: ...
+
+    @abstractmethod
+    def _finish(self, identity: KeyValue, row: Any, result: dict[str, Any] | None, before: Any) -> None: ...
+
+    @abstractmethod
+    def _written(self, *, ordinary_flush_follows: bool) -> None: ...
+
+    @abstractmethod
+    def take(self) -> list[Write] | None:
+        """The finished rows' new values, or None where only the ordinary flush will do."""
+
+    @abstractmethod
+    def drop_current(self) -> None:
+        """Forget the row that has just failed, which touched nothing else."""
+
+
+class EarlierRowFailed(BaseException):
+    """Writing finished rows failed inside a later row's handler, which must not catch it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def changes_for(session: BatchSession, collection: Collection, writer: Writer) -> Changes:
+    return (ObjectChanges if collection.selects_objects else CoreChanges)(session, collection, writer)
+
+
+class CoreChanges(Changes):
+    def __init__(self, session: BatchSession, collection: Collection, writer: Writer) -> None:
+        super().__init__(session, collection, writer)
+        self._writes: list[Write] = []
+        selected = list(collection.select.selected_columns)
+        self._positions = {
+            name: position
+            for name, column in collection.columns.items()
+            for position, candidate in enumerate(selected)
+            if candidate is column or candidate._deannotate() is column
+        }
+        self._mutable = {
+            position: name
+            for name, position in self._positions.items()
+            if is_mutable(selected[position].type)
+        }
+
+    def _before(self, row: Any) -> Any:
+        return self._mutable and {position: fingerprint(row[position]) for position in self._mutable}
+
+    def _finish(self, identity: KeyValue, row: Any, result: dict[str, Any] | None, before: Any) -> None:
+        # A copy, since a handler may fill in the same dict for every row.
+        values, differs = dict(result) if result else {}, False
+        if before:
+            returned = {self._positions.get(name) for name in values}
+            for position, name in self._mutable.items():
+                if fingerprint(row[position]) != before[position]:
+                    differs = True
+                    if position not in returned:
+                        values[name] = row[position]
+        for name, value in values.items():
+            position = self._positions.get(name)
+            if differs or position is None or not _same(value, row[position]):
+                self._writes.append((identity, values))
+                self.changed.add(identity)
+                return
+
+    def take(self) -> list[Write] | None:
+        session = self._session
+        if self._writes and (session.new or session.deleted):
+            # The new values may refer to objects that the handler added.
+            session.before_flush = None
+            try:
+                session.flush()
+            finally:
+                session.before_flush = self._write_finished_rows
+        writes, self._writes = self._writes, []
+        return writes
+
+    def _written(self, *, ordinary_flush_follows: bool) -> None:
+        self.unwritten = 0
+
+    def drop_current(self) -> None:
+        self.current = None
+
+
+class ObjectChanges(Changes):
+    def __init__(self, session: BatchSession, collection: Collection, writer: Writer) -> None:
+        super().__init__(session, collection, writer)
+        self._finished: list[tuple[KeyValue, Any]] = []
+        self._own_columns = cache(partial(_own_columns, collection=collection))
+        self._has_flush_listeners = bool(
+            session.dispatch.before_flush
+            or session.dispatch.after_flush
+            or session.dispatch.after_flush_postexec
+        )
+
+    def _before(self, row: Any) -> Any:
+        return None
+
+    def _finish(self, identity: KeyValue, row: Any, result: dict[str, Any] | None, before: Any) -> None:
+        if result:
+            for name, value in result.items():
+                if not hasattr(type(row), name):
+                    name = (
+                        instance_state(row).mapper.get_property_by_column(self._collection.column(name)).key
+                    )
+                setattr(row, name, value)
+        if mutable_attributes(type(row)):
+            self._session.documents.flag(row)
+        self._finished.append((identity, row))
+
+    def take(self) -> list[Write] | None:
+        session = self._session
+        if self.current is not None:
+            session.documents.flag(self.current)
+        if self._has_flush_listeners or session.new or session.deleted:
+            return None
+        writes, modified = [], 0
+        for identity, row in self._finished:
+            state = instance_state(row)
+            if not state.modified:
+                continue
+            modified += 1
+            own, now, values = self._own_columns(type(row)), state.dict, {}
+            for name, old in state.committed_state.items():
+                if name not in own or name not in now:
+                    return None
+                new = now[name]
+                if type(new) not in _SCALARS and is_expression(type(new)):
+                    return None
+                if not _same(new, old):
+                    values[name] = new
+            if values:
+                writes.append((identity, values))
+        modified += self.current is not None and instance_state(self.current).modified
+        if modified != len(session.identity_map._modified):
+            return None
+        self.changed.update([identity for identity, _ in writes])
+        return writes
+
+    def _written(self, *, ordinary_flush_follows: bool) -> None:
+        session = self._session
+        current = [] if self.current is None else [(self.identity, self.current)]
+        for identity, row in [*self._finished, *current] if ordinary_flush_follows else current:
+            state = instance_state(row)
+            if state.modified and session.is_modified(row):
+                self.changed.add(identity)
+                for name in state.committed_state.keys() & state.mapper.columns.keys():
+                    refuse_rounding(state.mapper.columns[name], state.dict.get(name))
+        if not ordinary_flush_follows:
+            self.unwritten = 0
+            for _, row in self._finished:
+                if instance_state(row).modified:
+                    session.expire(row)
+        self._finished = []
+
+    def drop_current(self) -> None:
+        self._session.documents.forget(self.current)
+        self._session.expunge(self.current)
+        self.current = None
+
+
+def _same(new: Any, old: Any) -> bool:
+    if type(new) is not type(old):
+        return False
+    if type(new) in _SCALARS:
+        return bool(new == old)
+    return (
+        not is_expression(type(new)) and (mark := fingerprint(new)) is not None and mark == fingerprint(old)
+    )
+
+
+def _own_columns(cls: type, collection: Collection) -> set[str]:
+    """The attributes that a plain UPDATE of the table can save."""
+    mapper: orm.Mapper[Any] = sa.inspect(cls)
+    has_events = mapper.dispatch.before_update or mapper.dispatch.after_update
+    if has_events or mapper.version_id_col is not None or len(mapper.tables) > 1:
+        return set()
+    return {name for name, column in mapper.columns.items() if collection.columns.get(name) is column}

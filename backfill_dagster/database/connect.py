@@ -1,0 +1,159 @@
+"""A database by URL, and transactions on it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Self
+
+import sqlalchemy as sa
+
+from backfill_dagster.database.dialect import Dialect, Limits
+from backfill_dagster.database.mysql import MySQL
+from backfill_dagster.database.postgresql import PostgreSQL
+from backfill_dagster.database.sqlite import SQLite
+from backfill_dagster.errors import InvalidInput, Refused, Unreachable
+from backfill_dagster.privacy import scrub
+
+_DIALECTS: dict[str, type[Dialect]] = {
+    "postgresql": PostgreSQL,
+    "mysql": MySQL,
+    "mariadb": MySQL,
+    "sqlite": SQLite,
+}
+STATE_LIMITS = Limits()
+
+
+def dialect_for(url: str | sa.URL, schema: str | None = None) -> Dialect:
+    try:
+        parsed = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        raise InvalidInput(
+            "The database URL cannot be read. It looks like postgresql://user:password@host/name, "
+            "mysql://user:password@host/name or sqlite:///file.db."
+        ) from None
+    if "@" in (parsed.host or ""):
+        raise InvalidInput("The database URL has a bare @ in its password. Write it as %40.")
+    server, _, driver = parsed.drivername.partition("+")
+    server = "postgresql" if server == "postgres" else server
+    if server not in _DIALECTS:
+        raise InvalidInput(f"{server} is not supported. Use a PostgreSQL, MySQL or SQLite URL.")
+    dialect = _DIALECTS[server]
+    if driver.startswith(("async", "aio")) or driver.endswith("async"):
+        driver = ""  # an application's own URL often names one
+    return dialect(parsed.set(drivername=f"{server}+{driver or dialect.driver}"), schema)
+
+
+class Database:
+    """One database, or one schema of it. It holds both the data and our state."""
+
+    def __init__(self, dialect: Dialect, engine: sa.Engine) -> None:
+        self.dialect, self.engine = dialect, engine
+        self.schema = dialect.schema
+        self.state_is_current = False
+
+    def __str__(self) -> str:
+        url = self.dialect.url
+        address = url.set(drivername=url.get_backend_name(), query={}).render_as_string()
+        return f"{address} (schema {self.schema})" if self.schema else address
+
+    def connect(self) -> sa.Connection:
+        try:
+            return self.engine.connect()
+        except sa.exc.DBAPIError as error:
+            cause = scrub(str(error.orig).splitlines()[0], [self.dialect.url.password or ""])
+        raise Unreachable(f"Cannot connect to {self}: {cause}. Check the URL, and that the server is up.")
+
+    @contextmanager
+    def reading(self, limits: Limits = STATE_LIMITS) -> Iterator[sa.Connection]:
+        with self.connect() as connection:
+            self.dialect.begin(connection, limits, write=False)
+            yield connection
+
+    @contextmanager
+    def writing(self, lock: str | None = None, limits: Limits = STATE_LIMITS) -> Iterator[sa.Connection]:
+        """A transaction on a connection of its own, alone among those that name the same lock."""
+        with self.connect() as connection, self.transaction(connection, limits, lock):
+            yield connection
+
+    @contextmanager
+    def transaction(
+        self, connection: sa.Connection, limits: Limits, lock: str | None = None
+    ) -> Iterator[None]:
+        try:
+            self.dialect.begin(connection, limits, write=True)
+        except BaseException:
+            roll_back(connection)
+            raise
+        with self.dialect.exclusive(connection, lock) if lock else nullcontext():
+            try:
+                yield
+                connection.commit()
+            except BaseException:
+                roll_back(connection)
+                raise
+
+
+def roll_back(connection: sa.Connection) -> None:
+    try:
+        # After a failed COMMIT, SQLAlchemy assumes a rollback that the server may not have made.
+        if not connection.invalidated:
+            connection.connection.rollback()
+    except Exception:
+        connection.invalidate()
+    with suppress(sa.exc.DBAPIError):
+        connection.rollback()
+
+
+class Databases:
+    """Opens databases on demand. Schemas of one database share its connections."""
+
+    def __init__(self) -> None:
+        self._engines: dict[sa.URL, sa.Engine] = {}
+        self._databases: dict[tuple[sa.URL, str | None], Database] = {}
+        self._lock = threading.Lock()
+
+    def get(self, url: str | sa.URL, schema: str | None = None) -> Database:
+        dialect = dialect_for(url, schema)
+        with self._lock:
+            if dialect.url not in self._engines:
+                self._engines[dialect.url] = _create_engine(dialect)
+                self._close_idle_connections()
+            new = Database(dialect, self._engines[dialect.url])
+            return self._databases.setdefault((dialect.url, dialect.schema), new)
+
+    def _close_idle_connections(self) -> None:
+        """With a database for each tenant, a pooled connection to each would use up the server's."""
+        if len(self._engines) > 8:
+            list(self._engines.values())[-9].dispose()
+
+    def close(self) -> None:
+        for engine in self._engines.values():
+            engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _create_engine(dialect: Dialect) -> sa.Engine:
+    try:
+        engine = dialect.create_engine(pool_pre_ping=True, pool_size=3, max_overflow=-1, hide_parameters=True)
+    except (ImportError, sa.exc.NoSuchModuleError) as error:
+        raise Refused(
+            f"The database driver is missing ({error}). Install the `{dialect.extra}` extra, "
+            f"backfill-dagster[{dialect.extra}], and use a plain {dialect.extra}:// URL."
+        ) from None
+    sa.event.listen(engine, "handle_error", _tell_observer)
+    return engine
+
+
+def _tell_observer(context: sa.engine.ExceptionContext) -> None:
+    """A handler may swallow a database error, so whoever watches the connection hears of it here."""
+    if context.connection is not None and (
+        observer := context.connection.get_execution_options().get("on_error")
+    ):
+        observer(context.sqlalchemy_exception or context.original_exception)

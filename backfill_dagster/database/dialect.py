@@ -1,0 +1,169 @@
+"""What differs between servers. Each subclass answers the same questions."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+
+Clause = sa.ColumnElement[bool]
+Column = sa.Column[Any]
+
+
+class Fault(Enum):
+    ROW = auto()  # these values are wrong
+    LOCKED = auto()  # somebody holds what we need
+    SLOW = auto()  # a statement timed out
+    BUSY = auto()  # a deadlock or a serialization failure
+    DISCONNECTED = auto()  # also a primary that has become read-only
+    BUG = auto()  # no retry can help
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Timeouts of one transaction, in seconds. 0 is unlimited."""
+
+    lock: float = 30
+    statement: float = 60
+    transaction: float = 0
+    idle: float = 15  # frees the locks of a frozen process
+    worker: str = ""  # marks the transaction, so that a successor can evict it
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a plan reads the walked table."""
+
+    scans: bool
+    sorts: bool
+    plan: str
+
+
+@dataclass(frozen=True)
+class Grid:
+    """New values for many rows, column by column, as the driver would be given them."""
+
+    table: sa.Table
+    keys: dict[str, list[Any]]
+    values: dict[str, list[Any]]
+    expressions: dict[str, str]  # SQL `onupdate` values
+
+
+class Explain(sa.sql.expression.Executable, sa.sql.expression.ClauseElement):
+    inherit_cache = False
+
+    def __init__(self, prefix: str, statement: sa.Select[Any]) -> None:
+        self.prefix, self.explained = prefix, statement
+
+
+@compiles(Explain)
+def _compile_explain(element: Explain, compiler: Any, **options: Any) -> str:
+    return f"{element.prefix} {compiler.process(element.explained, **options)}"
+
+
+class Dialect(ABC):
+    extra: ClassVar[str]  # the package extra that has the default driver
+    driver: ClassVar[str]
+    clock: ClassVar[sa.ColumnElement[float]]  # the server's time in seconds
+    short_lock_wait: ClassVar[float] = 0.05
+    savepoint_limit: ClassVar[int | None] = None
+    single_writer: ClassVar[bool] = False
+    reports_replicas: ClassVar[bool] = False
+
+    def __init__(self, url: sa.URL, schema: str | None) -> None:
+        self.url, self.schema = url, schema
+
+    # Connections and transactions
+
+    @abstractmethod
+    def create_engine(self, **options: Any) -> sa.Engine: ...
+
+    @abstractmethod
+    def begin(self, connection: sa.Connection, limits: Limits, *, write: bool) -> None:
+        """Open a transaction under these limits, or apply them to the open one."""
+
+    @abstractmethod
+    @contextmanager
+    def exclusive(self, connection: sa.Connection, name: str) -> Iterator[None]:
+        """Hold a named lock. The block ends the transaction."""
+
+    @abstractmethod
+    def evict(self, connection: sa.Connection, worker: str) -> None:
+        """End a worker's transaction from another connection, to free its row locks."""
+
+    @abstractmethod
+    def cancel(self, engine: sa.Engine, driver_connection: Any) -> None:
+        """Cut off a connection's running statement, from another thread."""
+
+    def rolled_back_unseen(self, connection: sa.Connection) -> bool:
+        """Whether the next statement would commit by itself."""
+        return False
+
+    def lock_file(self, worker: str) -> Path | None:
+        """Where a live worker holds a file lock, if it does that in place of a heartbeat."""
+        return None
+
+    def other_writers_mark(self, connection: sa.Connection) -> object:
+        """With a single writer: a value that changes when another connection commits."""
+        return None
+
+    # Errors
+
+    @abstractmethod
+    def code(self, error: BaseException) -> str | None: ...
+
+    @abstractmethod
+    def classify(self, error: BaseException) -> Fault: ...
+
+    @abstractmethod
+    def culprit(self, error: BaseException) -> str | None:
+        """The column or constraint that a driver's error names, and never a value."""
+
+    # Tables and statements
+
+    def check_table(self, connection: sa.Connection, table: sa.Table) -> None:  # noqa: B027
+        """Refuse a table that cannot roll back."""
+
+    def may_hold_null(self, connection: sa.Connection, column: Column, *, primary: bool) -> bool:
+        """Whether a key column that is not declared NOT NULL has to be refused."""
+        return True
+
+    def compare(self, columns: Sequence[Any], values: Sequence[Any], *, after: bool) -> Clause:
+        """`columns > values` or `columns <= values`, in the form that this server seeks on."""
+        left, right = sa.tuple_(*columns), sa.tuple_(*values)
+        return left > right if after else left <= right
+
+    def locking(self, select: sa.Select[Any], tables: Sequence[Any], *, wait: bool) -> sa.Select[Any]:
+        return select.with_for_update(of=tables, key_share=True)
+
+    def lock_before_range_write(self, connection: sa.Connection, table: sa.Table, where: Clause) -> bool:
+        """Prepare for one range statement. False means that the rows must be addressed by key."""
+        return True
+
+    @abstractmethod
+    def write_grid(self, connection: sa.Connection, grid: Grid) -> int | None:
+        """Write all rows at once and count them, or return None if a value would not survive the trip."""
+
+    @abstractmethod
+    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.Table) -> Access: ...
+
+    @abstractmethod
+    def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int: ...
+
+    # Replicas
+
+    def replica_lag(self, connection: sa.Connection) -> float | str:
+        """The primary's own view of its worst replica, or the reason why it has none."""
+        return "no replica URL was given"
+
+    def promoted(self, connection: sa.Connection) -> bool:
+        """Whether this supposed replica follows no primary."""
+        return False

@@ -1,0 +1,99 @@
+"""Whose fault an exception is, and how to describe it without quoting a row."""
+
+from __future__ import annotations
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import pydantic
+import sqlalchemy as sa
+
+from backfill_dagster.database.dialect import Dialect, Fault
+from backfill_dagster.errors import BackfillError, Refused, Unreachable
+from backfill_dagster.privacy import scrub
+
+LONGEST_MESSAGE = 2_000
+PASSING = {Fault.LOCKED, Fault.SLOW, Fault.BUSY, Fault.DISCONNECTED}
+_DRIVERS = {"psycopg", "psycopg2", "pymysql", "MySQLdb", "sqlite3"}
+
+
+class TransactionLost(Exception):
+    """Something rolled the batch's transaction back behind our back."""
+
+
+def classify(dialect: Dialect, error: BaseException) -> Fault:
+    """Anything that the user's code raises, and is not the database's doing, is the row's fault."""
+    if isinstance(error, Unreachable):
+        return Fault.DISCONNECTED
+    if isinstance(error, Refused | sa.exc.CompileError):
+        return Fault.BUG
+    if isinstance(error, TransactionLost):
+        return Fault.BUSY
+    if isinstance(error, sa.exc.DBAPIError) and error.orig is not None:
+        return Fault.DISCONNECTED if error.connection_invalidated else dialect.classify(error.orig)
+    return Fault.ROW
+
+
+def describe(dialect: Dialect, error: BaseException, secrets: list[str]) -> str:
+    """One safe line: a driver's message quotes values, so only its class, code and column are kept."""
+    return scrub(_describe(dialect, error), secrets)[:LONGEST_MESSAGE]
+
+
+def trace(error: BaseException, secrets: list[str]) -> str:
+    """The frames alone, since the messages of chained exceptions are not safe."""
+    return scrub("".join(traceback.format_tb(error.__traceback__, limit=25)), secrets)
+
+
+def place(error: BaseException) -> str:
+    """The innermost line of the user's own code that the error passed through, if any."""
+    libraries = (
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+        str(Path(__file__).parents[1]),
+        "<",
+    )
+    own = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries)
+    ]
+    return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+
+
+def _describe(dialect: Dialect, error: BaseException) -> str:
+    name = type(error).__name__
+    if isinstance(error, BackfillError):
+        return str(error)
+    if isinstance(error, sa.exc.StatementError) and not isinstance(error, sa.exc.DBAPIError):
+        return f"{name}: a value does not suit its column's type ({type(error.orig).__name__})"
+    if (original := _driver_error(error)) is not None:
+        details = ", ".join(filter(None, [dialect.code(original), dialect.culprit(original)]))
+        described = f"{type(original).__name__} ({details})" if details else type(original).__name__
+        if dialect.classify(original) in {Fault.ROW, Fault.OTHER} or dialect.code(original) == "1064":
+            return described  # 1064 quotes the statement, values and all
+        return f"{described}: {str(original.args[-1] if original.args else '').partition(chr(10))[0]}"
+    # A message built around a driver's error may quote any part of it.
+    for cause in _causes(error):
+        if _driver_error(cause) is not None or isinstance(cause, sa.exc.StatementError):
+            return f"{name}, after {_describe(dialect, cause)}"
+    if isinstance(error, sa.exc.PendingRollbackError):
+        return name  # it quotes the error that went before
+    if isinstance(error, pydantic.ValidationError):  # its message quotes the input
+        fields = (f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
+        return f"{name}: {'; '.join(fields)}"
+    return f"{name}: {error}" if str(error) else name
+
+
+def _driver_error(error: BaseException) -> BaseException | None:
+    if isinstance(error, sa.exc.DBAPIError):
+        return error.orig
+    return error if type(error).__module__.split(".")[0] in _DRIVERS else None
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    seen: list[BaseException] = []
+    while (cause := error.__cause__ or error.__context__) is not None and cause not in seen:
+        seen.append(cause)
+        yield (error := cause)

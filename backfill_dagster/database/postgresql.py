@@ -1,0 +1,204 @@
+"""PostgreSQL. Every setting is local to its transaction, so that none leaks through a pooler."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from backfill_dagster.database.dialect import Access, Dialect, Explain, Fault, Grid, Limits
+
+_FAULTS = {
+    **dict.fromkeys(["40P01", "40001"], Fault.BUSY),
+    "55P03": Fault.LOCKED,
+    "57014": Fault.SLOW,
+    **dict.fromkeys(["08", "57", "25006", "25P03", "25P04", "53300"], Fault.DISCONNECTED),
+    **dict.fromkeys(["09", "21", "22", "23", "27", "44", "54", "P0", "25P02"], Fault.ROW),
+    **dict.fromkeys(["0A", "3F", "42"], Fault.BUG),
+}
+
+_WHOLE = {"smallint", "integer", "bigint"}
+_TEXT = {"text", "character varying", "bpchar", "citext"}
+_JSON = {"json", "jsonb"}
+# Pairs for which a cast from text gives exactly what a bound parameter would.
+_SURVIVES_AS_TEXT: dict[type, set[str]] = {
+    int: {*_WHOLE, "numeric", "double precision"},
+    bool: {"boolean"},
+    float: {"double precision"},
+    Decimal: {"numeric"},
+    str: {*_TEXT, *_JSON, "uuid"},
+    UUID: {"uuid"},
+    date: {"date"},
+    datetime: {"timestamp with time zone", "timestamp without time zone"},
+}
+
+_PRIMARY_VIEW = """
+    SELECT replay_lsn IS NOT NULL,
+           CASE WHEN replay_lsn >= pg_current_wal_flush_lsn() THEN 0
+                ELSE coalesce(extract(epoch FROM replay_lag), 0) END
+    FROM pg_stat_replication WHERE state IS NULL OR (state <> 'backup' AND replay_lsn IS NOT NULL)
+"""
+
+
+class PostgreSQL(Dialect):
+    extra = "postgresql"
+    driver = "psycopg"
+    clock = sa.literal_column("extract(epoch FROM clock_timestamp())::float8")
+    savepoint_limit = 60  # the 65th overflows the subtransaction cache, which can stall replicas
+    reports_replicas = True
+
+    def __init__(self, url: sa.URL, schema: str | None) -> None:
+        super().__init__(url, schema)
+        self._column_types: dict[str, dict[str, str]] = {}
+
+    def create_engine(self, **options: Any) -> sa.Engine:
+        defaults: dict[str, Any] = {"connect_timeout": 5, "keepalives_idle": 15, "tcp_user_timeout": 30_000}
+        if self.url.get_driver_name() == "psycopg":
+            defaults["prepare_threshold"] = None  # a generic plan cannot see how narrow a window is
+        arguments = {name: value for name, value in defaults.items() if name not in self.url.query}
+        return sa.create_engine(self.url, isolation_level="READ COMMITTED", connect_args=arguments, **options)
+
+    def begin(self, connection: sa.Connection, limits: Limits, *, write: bool) -> None:
+        timeouts = {
+            "lock_timeout": limits.lock,
+            "statement_timeout": limits.statement,
+            "idle_in_transaction_session_timeout": limits.idle,
+        }
+        if (connection.dialect.server_version_info or ()) >= (17,):
+            timeouts["transaction_timeout"] = limits.transaction
+        settings = {name: str(math.ceil(seconds * 1000)) for name, seconds in timeouts.items()}
+        settings |= {"application_name": f"backfill {limits.worker}".strip(), "jit": "off"}
+        if self.schema:
+            settings["search_path"] = '"{}", public'.format(self.schema.replace('"', '""'))
+        calls = ", ".join(f"set_config('{name}', %s, true)" for name in settings)
+        connection.exec_driver_sql(f"SELECT {calls}", tuple(settings.values()))
+
+    @contextmanager
+    def exclusive(self, connection: sa.Connection, name: str) -> Iterator[None]:
+        lock = sa.func.pg_advisory_xact_lock(sa.func.hashtextextended(f"backfill/{self.schema}/{name}", 0))
+        connection.execute(sa.select(lock))
+        yield
+
+    def evict(self, connection: sa.Connection, worker: str) -> None:
+        # By name, not by process id: behind a pooler that process may now serve the application.
+        connection.exec_driver_sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE application_name = %s AND usename = current_user",
+            (f"backfill {worker}",),
+        )
+
+    def cancel(self, engine: sa.Engine, driver_connection: Any) -> None:
+        driver_connection.cancel()
+
+    def code(self, error: BaseException) -> str | None:
+        return getattr(getattr(error, "diag", None), "sqlstate", None)
+
+    def classify(self, error: BaseException) -> Fault:
+        if code := self.code(error):
+            return _FAULTS.get(code) or _FAULTS.get(code[:2], Fault.OTHER)
+        lost = type(error).__name__ in {"OperationalError", "InterfaceError", "ConnectionTimeout"}
+        if lost and "number of parameters" in str(error):
+            return Fault.SLOW  # too many keys for one statement: a narrower batch cures it
+        return Fault.DISCONNECTED if lost else Fault.ROW
+
+    def culprit(self, error: BaseException) -> str | None:
+        details = getattr(error, "diag", None)
+        for kind in ("column", "constraint"):
+            if name := getattr(details, f"{kind}_name", None):
+                return f"{kind} {name}"
+        return None
+
+    def write_grid(self, connection: sa.Connection, grid: Grid) -> int | None:
+        names = connection.dialect.identifier_preparer
+        table = names.format_table(grid.table)
+        types = self._types_of(connection, table)
+        columns = [*grid.keys.items(), *grid.values.items()]
+        arrays = [_as_json_array(values, types[name]) for name, values in columns]
+        if None in arrays:
+            return None
+        # The casts have no length: an explicit cast to varchar(n) would cut a long value short.
+        pairs = [(names.quote(name), f"new.c{i}::{types[name]}") for i, (name, _) in enumerate(columns)]
+        assignments = [*pairs[len(grid.keys) :], *((names.quote(n), e) for n, e in grid.expressions.items())]
+        statement = (
+            f"UPDATE {table} SET {', '.join(f'{name} = {value}' for name, value in assignments)} "
+            f"FROM ROWS FROM ({', '.join(['json_array_elements_text(%s::json)'] * len(columns))}) "
+            f"AS new({', '.join(f'c{i}' for i in range(len(columns)))}) "
+            f"WHERE {' AND '.join(f'{table}.{name} = {value}' for name, value in pairs[: len(grid.keys)])}"
+        )
+        return connection.exec_driver_sql(statement, tuple(arrays)).rowcount
+
+    def _types_of(self, connection: sa.Connection, table: str) -> dict[str, str]:
+        if table not in self._column_types:
+            found = connection.exec_driver_sql(
+                "SELECT attname, format_type(atttypid, -1) FROM pg_attribute WHERE attrelid = %s::regclass",
+                (table.replace("%%", "%"),),
+            )
+            self._column_types[table] = {row[0]: row[1] for row in found}
+        return self._column_types[table]
+
+    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.Table) -> Access:
+        [explained] = connection.execute(Explain("EXPLAIN (FORMAT JSON)", select)).scalar_one()
+        nodes = list(_nodes(explained["Plan"]))
+        # Partitions go by their own names, but their aliases start with the table's.
+        reads = [node for node in nodes if node.get("Alias", "").startswith(table.name)]
+        whole_indexes = set(
+            connection.exec_driver_sql(
+                "SELECT relname FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid "
+                "WHERE indpred IS NULL AND relname = ANY(%s)",
+                ([node.get("Index Name", "") for node in reads] or [""],),
+            ).scalars()
+        )
+        scans = any(
+            node["Node Type"] == "Seq Scan"
+            or (node.get("Index Name") in whole_indexes and "Index Cond" not in node)
+            for node in reads
+        )
+        steps = (" ".join(filter(None, [node["Node Type"], node.get("Index Name")])) for node in nodes)
+        return Access(scans, any(node["Node Type"] == "Sort" for node in nodes), " > ".join(steps))
+
+    def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int:
+        everything = sa.select(sa.literal_column("1")).select_from(table)
+        [explained] = connection.execute(Explain("EXPLAIN (FORMAT JSON)", everything)).scalar_one()
+        return int(explained["Plan"]["Plan Rows"])
+
+    def replica_lag(self, connection: sa.Connection) -> float | str:
+        replicas = connection.exec_driver_sql(_PRIMARY_VIEW).all()
+        if not replicas:
+            return "no replica is connected"
+        lags = [float(lag) for visible, lag in replicas if visible]
+        return max(lags) if lags else "this role lacks pg_monitor and no replica URL was given"
+
+    def promoted(self, connection: sa.Connection) -> bool:
+        follows = "SELECT pg_is_in_recovery() OR EXISTS (SELECT oid FROM pg_subscription)"
+        return not connection.exec_driver_sql(follows).scalar_one()
+
+
+def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield node
+    for child in node.get("Plans", ()):
+        yield from _nodes(child)
+
+
+def _as_json_array(values: list[Any], column_type: str) -> str | None:
+    kinds = set(map(type, values)) - {type(None)}
+    if column_type in _JSON and kinds and all(kind.__name__ in {"Json", "Jsonb"} for kind in kinds):
+        values, kinds = [v if v is None else json.dumps(v.obj) for v in values], {str}
+    if column_type == "bytea" and all(kind.__name__ in {"bytes", "Binary"} for kind in kinds):
+        raw = [getattr(value, "obj", value) for value in values]
+        if not all(value is None or isinstance(value, bytes) for value in raw):
+            return None
+        return json.dumps([value if value is None else "\\x" + value.hex() for value in raw])
+    if not all(column_type in _SURVIVES_AS_TEXT.get(kind, ()) for kind in kinds):
+        return None
+    if float in kinds:
+        values = [value if value is None else repr(value) for value in values]  # JSON has no NaN
+    if datetime in kinds and "without" in column_type and any(v and v.tzinfo for v in values):
+        return None
+    return json.dumps(values, default=str)

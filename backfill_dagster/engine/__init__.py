@@ -1,0 +1,1 @@
+"""Plans, works on and finishes runs. It knows nothing of Dagster."""

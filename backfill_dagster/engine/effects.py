@@ -1,0 +1,232 @@
+"""One batch of effects. For each row: commit a claim, perform holding no lock, then confirm.
+
+The claim also moves the cursor and lists the row as in doubt, so a kill leaves nothing to repair.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from backfill_dagster.backfill import EffectBackfill
+from backfill_dagster.database import faults, keys
+from backfill_dagster.database.changes import EarlierRowFailed, changes_for
+from backfill_dagster.database.connect import roll_back
+from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.sentry import Kind
+from backfill_dagster.database.session import BatchSession, batch_session
+from backfill_dagster.database.windows import Window
+from backfill_dagster.database.writeback import Write
+from backfill_dagster.engine.batch import Attempt, Committed, batch_hook
+from backfill_dagster.engine.busy import persistently
+from backfill_dagster.engine.watchdog import BatchTimeout
+from backfill_dagster.engine.worker import Worker
+from backfill_dagster.errors import NotPerformed
+from backfill_dagster.state import failures
+from backfill_dagster.state.failures import Failure
+from backfill_dagster.state.lease import Checkpoint, Deposed
+from backfill_dagster.state.ledger import Ledger
+from backfill_dagster.state.tally import Tally
+
+CLAIMED = "The worker stopped after claiming this row and before confirming it."
+EARLIER_DOUBT = "An earlier run left this row in doubt."
+UNSAVED = "The effect was performed, but its changes were not saved: "
+
+
+class EffectBatches:
+    def __init__(self, worker: Worker, after_row: Callable[[Committed], bool]) -> None:
+        """`after_row` hears of each row, and returns True to end the batch early."""
+        self._worker, self._connection, self._after_row = worker, worker.connection, after_row
+        self._backfill = cast("EffectBackfill", worker.backfill)
+        self._ledger = Ledger(worker.run, self._backfill.ledger_scope)
+        # These transactions hold only our own rows when they meet a lock, so they may wait.
+        self._limits = replace(worker.limits, lock=worker.settings.lock_timeout)
+
+    def run_batch(self, attempt: Attempt) -> Committed:
+        worker, started = self._worker, time.monotonic()
+        with worker.transaction(self._limits):
+            checkpoint = worker.lease.open(self._connection)
+            if early := worker.ends_here(checkpoint):
+                return Committed(last=early == "finished", stopped=early == "stopped")
+            window = worker.windows.after(self._connection, checkpoint.cursor, attempt.size)
+            rows = self._rows_of(window)
+            claimed = self._ledger.confirmed(self._connection, list(rows))
+            self._hook("before_batch")
+            worker.close(checkpoint, Tally(), None, finished=False)
+
+        passed: list[KeyValue] = []
+        for identity, key in rows.items():
+            if identity in claimed and (claimed[identity] or not self._backfill.idempotent):
+                passed.append(identity)
+                continue
+            if not self._claim(identity, key, passed, claimed):
+                return Committed(stopped=True)
+            passed = []
+            if self._after_row(self._perform(window, identity)):
+                return Committed()
+
+        with worker.transaction(self._limits):
+            checkpoint = worker.lease.open(self._connection)
+            gone = [identity for identity in window.retried if identity not in rows]
+            tally = Tally(batches=int(bool(rows))) + self._pass_over(passed, claimed) + self._clear(gone)[0]
+            self._hook("after_batch")
+            worker.close(checkpoint, tally, window.upper, finished=window.last)
+        return Committed(tally, rows=len(rows), seconds=time.monotonic() - started, last=window.last)
+
+    def _rows_of(self, window: Window) -> dict[KeyValue, KeyValue]:
+        """Each row's identity and walked key, in order."""
+        width = len(window.collection.identity.columns)
+        select = window.identities.add_columns(*(column.label(None) for column in window.collection.key.raw))
+        return {row[:width]: row[width:] for row in self._connection.execute(select)}
+
+    def _hook(self, name: str) -> None:
+        with batch_session(self._worker.sentry) as session:
+            self._backfill.session = session
+            batch_hook(self._backfill, session, name)
+
+    def _clear(self, identities: list[KeyValue]) -> tuple[Tally, dict[str, int]]:
+        return failures.clear(self._connection, self._worker.run.id, list(map(keys.digest, identities)))
+
+    def _pass_over(self, passed: list[KeyValue], claimed: dict[KeyValue, bool]) -> Tally:
+        """Count rows that are in the ledger already. One that is in doubt there is in doubt here too."""
+        doubts = [
+            Failure(identity, EARLIER_DOUBT, in_doubt=True) for identity in passed if not claimed[identity]
+        ]
+        tally = (
+            Tally(skipped=len(passed) - len(doubts)) + self._clear(passed if self._worker.retrying else [])[0]
+        )
+        return tally + failures.record(self._connection, self._worker.run.id, doubts)
+
+    def _claim(
+        self, identity: KeyValue, key: KeyValue, passed: list[KeyValue], claimed: dict[KeyValue, bool]
+    ) -> bool:
+        worker, connection = self._worker, self._connection
+        with worker.transaction(self._limits):
+            checkpoint = worker.lease.open(connection)
+            if worker.ends_here(checkpoint):
+                return False
+            self._claimed_before = identity in claimed
+            if not self._claimed_before:
+                self._ledger.claim(connection, identity)
+            tally, self._attempts = self._clear([identity] if worker.retrying else [])
+            tally += self._pass_over(passed, claimed)
+            tally += failures.record(
+                connection, worker.run.id, [Failure(identity, CLAIMED, in_doubt=True)], self._attempts
+            )
+            worker.close(
+                checkpoint,
+                tally,
+                None if worker.retrying else key,
+                finished=False,
+                performing=keys.digest(identity),
+            )
+        return True
+
+    def _perform(self, window: Window, identity: KeyValue) -> Committed:
+        worker = self._worker
+        self._opened: Checkpoint | None = None
+        self._stage = "loading"
+        try:
+            with batch_session(worker.sentry) as session:
+                return self._perform_in(session, window, identity)
+        except Deposed:
+            raise
+        except (Exception, BatchTimeout, EarlierRowFailed) as raised:
+            error = raised.error if isinstance(raised, EarlierRowFailed) else raised
+            roll_back(self._connection)
+            # An earlier attempt may have reached the receiver, whatever became of this one.
+            nothing_left = self._stage == "loading" or isinstance(error, NotPerformed)
+            failure = worker.failure(identity, error, in_doubt=self._claimed_before or not nothing_left)
+            if self._stage == "saving":
+                failure = replace(failure, error=UNSAVED + failure.error)
+            settled = persistently(
+                worker.database, partial(self._settle_apart, identity, Tally(), [], failure)
+            )
+            if (
+                isinstance(error, BatchTimeout)
+                or faults.classify(worker.database.dialect, error) is Fault.BUG
+            ):
+                self._after_row(settled)
+                raise error from None
+            return settled
+
+    def _perform_in(self, session: BatchSession, window: Window, identity: KeyValue) -> Committed:
+        worker, database, collection = self._worker, self._worker.database, window.collection
+
+        def load() -> Any:
+            worker.sentry.reset(in_transaction=False)
+            try:
+                database.dialect.begin(self._connection, self._limits, write=False)
+                select = window.rows.where(collection.identity.equal_to(identity))
+                return collection.load(session, select).get(identity)
+            except Exception:
+                session.discard()
+                roll_back(self._connection)
+                raise
+
+        row = persistently(database, load)
+        if row is None:  # it stopped matching while we claimed it
+            roll_back(self._connection)
+            return persistently(database, partial(self._settle_apart, identity, Tally(), [], None))
+        self._connection.connection.rollback()  # not even a read lock is held while performing
+
+        changes = changes_for(session, collection, worker.writer)
+        session.autoflush, self._reading = False, False
+        worker.sentry.on_statement = self._on_statement
+        self._backfill.session = session
+        self._backfill.idempotency_key = lambda _row: self._ledger.idempotency_key(identity)
+        self._stage = "performing"
+        with worker.watchdog.timing(), worker.sentry.watch():
+            try:
+                changes.call(self._backfill.perform, identity, row)
+            except Exception:
+                worker.sentry.raise_if_not_the_rows_fault()
+                raise
+            self._stage = "saving"
+            session.documents.flag_all()
+            writes = None if self._opened or session.adds_and_deletes else changes.take()
+            if writes is None:
+                session.flush()
+        done = Tally(processed=1, changed=int(bool(changes.changed or self._opened)))
+        if self._opened:  # the handler wrote more than its own columns, which cannot be replayed
+            settled = self._settle(self._opened, identity, done, None)
+            self._connection.commit()
+            return settled
+        roll_back(self._connection)
+        return persistently(database, partial(self._settle_apart, identity, done, writes or [], None))
+
+    def _on_statement(self, kind: Kind, _statement: str) -> None:
+        """Reads need no fence. The first write opens the transaction that will confirm the row."""
+        if not self._opened and (kind != "read" or not self._reading):
+            self._reading = True
+            self._worker.database.dialect.begin(self._connection, self._limits, write=kind != "read")
+            if kind != "read":
+                self._worker.sentry.in_transaction = True
+                self._opened = self._worker.lease.open(self._connection)
+
+    def _settle_apart(
+        self, identity: KeyValue, done: Tally, writes: list[Write], failure: Failure | None
+    ) -> Committed:
+        with self._worker.transaction(self._limits):
+            opened = self._worker.lease.open(self._connection)
+            if opened.performing is None:  # an earlier try committed, and its answer was lost
+                return Committed(done, [failure] if failure else [], rows=1)
+            self._worker.writer.write(self._connection, writes)
+            return self._settle(opened, identity, done, failure)
+
+    def _settle(
+        self, opened: Checkpoint, identity: KeyValue, done: Tally, failure: Failure | None
+    ) -> Committed:
+        worker, failed = self._worker, [failure] if failure else []
+        if done.processed:
+            self._ledger.confirm(self._connection, identity)
+        elif not (self._claimed_before or (failure and failure.in_doubt)):
+            self._ledger.release(self._connection, identity)
+        tally = done + self._clear([identity])[0]
+        tally += failures.record(self._connection, worker.run.id, failed, self._attempts)
+        worker.close(opened, tally, None, finished=False, performing=None)
+        return Committed(done, failed, rows=done.processed + len(failed))

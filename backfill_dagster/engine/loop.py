@@ -1,0 +1,96 @@
+"""Batch after batch, asking one question in between: is there a reason to stop or wait?"""
+
+from __future__ import annotations
+
+import time
+
+from backfill_dagster.backfill import RowBackfill
+from backfill_dagster.engine.batch import Attempt, Committed, run_batch
+from backfill_dagster.engine.effects import EffectBatches
+from backfill_dagster.engine.pacing import Pacer
+from backfill_dagster.engine.progress import Progress
+from backfill_dagster.engine.setbacks import Setbacks
+from backfill_dagster.engine.stopping import Stopping
+from backfill_dagster.engine.work import TooMany, memory_load
+from backfill_dagster.engine.worker import Worker
+from backfill_dagster.policy.sizing import Sizer
+from backfill_dagster.policy.turns import Turns
+from backfill_dagster.status import Stop, StopCode
+
+EFFECT_BATCH_SECONDS = 1.0  # effects hold no locks, so their size only sets how often the throttle is asked
+
+
+class Loop:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._sizer = Sizer(worker.settings.batch_size, first=10 if worker.performs_effects else None)
+        self._pacer = Pacer(worker)
+        self._progress = Progress(worker, self._pacer)
+        self._stopping = Stopping(worker)
+        self._effects = EffectBatches(worker, self._after_effect) if worker.performs_effects else None
+        self._turns = self._measure()
+
+    def run(self) -> Stop | None:
+        """Work until the shard is finished (None) or there is a reason to stop."""
+        worker, setbacks, first = self._worker, Setbacks(self._worker, self._sizer), True
+        while True:
+            attempt = Attempt(self._sizer.size, self._patience(), setbacks.wait_for_lock, setbacks.blamed)
+            try:
+                if stop := self._stopping.reason() or self._obey_throttle(attempt, first=first):
+                    return stop
+                batch = self._effects.run_batch(attempt) if self._effects else run_batch(worker, attempt)
+            except (Exception, TooMany) as error:
+                answer, first = setbacks.absorb(error, attempt), True
+                if stop := answer if isinstance(answer, Stop) else self._stopping.wait(answer):
+                    return stop
+                continue
+            setbacks, first = Setbacks(worker, self._sizer), not batch.rows
+            self._committed(attempt, batch)
+            if batch.last:
+                return None
+            if batch.stopped and (stop := self._stopping.requested()):
+                return stop
+            time.sleep(self._turns.gap_after(batch.seconds, batch.other_writers_mark, time.monotonic()))
+
+    def _obey_throttle(self, attempt: Attempt, *, first: bool) -> Stop | None:
+        """Wait for as long as the throttle says, and size the attempt. `first` skips the ordinary sleep."""
+        while True:
+            pace = self._pacer.next(attempt.size)
+            if pace.state == "pause":
+                return Stop(StopCode.THROTTLE, pace.sentence)
+            self._progress.report_if_due()
+            if stop := self._stopping.wait(0 if first and pace.size else pace.sleep, held=not pace.size):
+                return stop
+            if pace.size:
+                attempt.size = pace.size
+                return None
+
+    def _committed(self, attempt: Attempt, batch: Committed) -> None:
+        budget = EFFECT_BATCH_SECONDS if self._effects else self._turns.hold_seconds
+        self._sizer.committed(attempt.size, batch.rows, batch.seconds / budget, batch.load)
+        self._pacer.committed(None if self._effects or attempt.wait_for_lock else batch.seconds, batch.rows)
+        self._stopping.committed(batch)
+        self._progress.committed(batch)
+
+    def _after_effect(self, row: Committed) -> bool:
+        self._pacer.committed(None, row.rows)
+        self._stopping.committed(row)
+        self._progress.committed(row)
+        self._progress.report_if_due()
+        return self._stopping.reason() is not None
+
+    def _patience(self) -> float:
+        return float("inf") if self._worker.settings.batch_size else max(0.25, self._turns.hold_seconds * 5)
+
+    def _measure(self) -> Turns:
+        """Learn the round-trip time, and how wide the rows are before a thousand of them are loaded."""
+        worker, collection, trips = self._worker, self._worker.collection, []
+        with worker.database.reading() as connection:
+            for _ in range(3):
+                started = time.monotonic()
+                connection.exec_driver_sql("SELECT 1")
+                trips.append(time.monotonic() - started)
+            if isinstance(worker.backfill, RowBackfill):
+                sample = list(connection.execute(collection.sample()))
+                self._sizer.fit(len(sample), memory_load(sample))
+        return Turns(min(trips), single_writer=worker.database.dialect.single_writer)

@@ -1,0 +1,143 @@
+"""Takes the readings that the throttle decides on, and says what it decided."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from backfill_dagster.database.connect import Database
+from backfill_dagster.engine.journal import journal
+from backfill_dagster.engine.target import Target
+from backfill_dagster.engine.worker import Worker
+from backfill_dagster.errors import InvalidInput
+from backfill_dagster.events import EventKind
+from backfill_dagster.policy.throttle import Pace, Reading, Throttle
+from backfill_dagster.privacy import scrub
+from backfill_dagster.settings import ThrottleSettings, checked
+from backfill_dagster.state import event_log
+from backfill_dagster.state.columns import now
+from backfill_dagster.state.replica_lag import LagGauge, ReplicaUnreadable, current_gauge
+
+REPEAT_AFTER = {"hold": 120.0, "first": 120.0, "soft": 60.0, "slow": 60.0}
+
+
+def throttle_settings(target: Target) -> ThrottleSettings:
+    monitor = target.deployment.lag_monitor
+    given = {name: getattr(monitor, name) for name in ThrottleSettings.model_fields if hasattr(monitor, name)}
+    return checked(ThrottleSettings, given, "on the lag monitor")
+
+
+def replicas_of(target: Target, settings: ThrottleSettings) -> list[Database]:
+    """The named replicas follow the main server, so they serve a tenant's database only if it is there."""
+    main, own = target.deployment.database.dialect.url, target.database.dialect.url
+    if (own.host, own.port) != (main.host, main.port):
+        return []
+    replicas = []
+    for url in settings.replica_urls:
+        try:
+            named = sa.make_url(url)
+        except sa.exc.ArgumentError:
+            raise InvalidInput(
+                "A replica URL of the lag monitor cannot be read. Check `replica_urls`."
+            ) from None
+        moved = named if own.database == main.database else named.set(database=own.database)
+        replicas.append(target.deployment.databases.get(moved, target.database.schema))
+    return replicas
+
+
+class Pacer:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._target = worker, worker.target
+        self._settings = throttle_settings(worker.target)
+        self._throttle = Throttle(self._settings, worker.settings.sleep_ms)
+        self._gauge = LagGauge(
+            worker.database,
+            replicas_of(worker.target, self._settings),
+            (worker.run.id, worker.lease.shard),
+            ignore_unreadable=self._settings.on_unreadable == "proceed",
+            say_once=self.say_once,
+        )
+        self._gauge.committed(worker.lease.sequence)
+        self._read_at = -float("inf")
+        self._said: set[str] = set()
+        self._announced: dict[str, float] = {}
+        self._state = "clear"
+        self.reading = Reading()
+        self.sentence: str | None = None  # why the run is not at full speed
+
+    def committed(self, seconds: float | None, rows: int) -> None:
+        self._gauge.committed(self._worker.lease.sequence)
+        if seconds is not None and rows:
+            self._throttle.record(seconds, rows)
+
+    def next(self, size: int) -> Pace:
+        moment, reading = time.monotonic(), self.reading
+        healthy = (
+            not (reading.problem or reading.awaiting_first) and (reading.lag or 0) < self._settings.lag_soft
+        )
+        if self._settings.enabled and not (
+            healthy and moment - self._read_at < self._settings.poll_ms / 1000
+        ):
+            self.reading, self._read_at = self._read(), moment
+        pace = self._throttle.decide(self.reading, size, time.monotonic())
+        quiet = pace.state == "first" and (self.reading.lag or 0) < min(1, self._settings.lag_soft)
+        if not quiet and pace.state != "pause":
+            self.sentence = None if pace.state == "clear" else pace.sentence
+            self._announce(pace)
+        return pace
+
+    def say_once(self, sentence: str) -> None:
+        """Once for the run, however many workers and launches notice it."""
+        if sentence not in self._said:
+            with journal(self._target) as entries:
+                notes = event_log.history(entries.connection, self._worker.run.id, [EventKind.NOTE], 100)
+                if sentence not in {note.message for note in notes}:
+                    entries.say(EventKind.NOTE, self._worker.run.id, sentence)
+            self._said.add(sentence)
+
+    def _read(self) -> Reading:
+        monitor, token = self._target.deployment.lag_monitor, current_gauge.set(self._gauge)
+        self._gauge.awaiting_first = False
+        try:
+            lag = monitor.lag_seconds() if monitor else self._gauge.read()
+        except Exception as error:
+            known = isinstance(error, ReplicaUnreadable)
+            problem = str(error) if known else f"Replica lag cannot be read ({self._target.describe(error)})"
+            if self._settings.on_unreadable == "wait":
+                return Reading(problem=problem)
+            self.say_once('Replica lag cannot be read, and the run goes on (`on_unreadable="proceed"`).')
+            lag = None
+        finally:
+            current_gauge.reset(token)
+        return Reading(lag, self._unhealthy(), self._gauge.awaiting_first)
+
+    def _unhealthy(self) -> str | None:
+        for check in self._target.deployment.health_checks:
+            try:
+                with self._worker.database.reading() as connection:
+                    problem = check(connection)
+            except Exception as error:
+                problem = f"A health check failed ({self._target.describe(error)})"
+            if problem:
+                return scrub(str(problem), self._target.secrets)
+        return None
+
+    def _announce(self, pace: Pace) -> None:
+        """Say each change of state. A long or flapping one is repeated only now and then."""
+        moment, state = time.monotonic(), pace.state
+        repeat_after = REPEAT_AFTER.get(state, float("inf"))
+        since = moment - self._announced.get(state, -float("inf"))
+        if state == self._state:
+            if state == "clear" or since < repeat_after:
+                return
+        elif state in {"soft", "slow"} and self._state == "clear" and since < 10:
+            return
+        self._state, self._announced[state] = state, moment
+        with journal(self._target) as entries:
+            said = event_log.history(entries.connection, self._worker.run.id, [EventKind.THROTTLE], 1)
+            # The shards of a run see the same lag, and one of them saying so is enough.
+            if not (said and said[0].data["state"] == state and now() - said[0].at < timedelta(seconds=30)):
+                data = {"state": state, "lag_seconds": self.reading.lag, "batch_size": pace.size}
+                entries.say(EventKind.THROTTLE, self._worker.run.id, pace.sentence, **data)

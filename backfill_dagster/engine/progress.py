@@ -1,0 +1,73 @@
+"""Tells the world about committed batches: subscribers at once, the state tables every few seconds."""
+
+from __future__ import annotations
+
+import time
+
+from backfill_dagster.database import keys
+from backfill_dagster.engine.batch import Committed
+from backfill_dagster.engine.pacing import Pacer
+from backfill_dagster.engine.worker import Worker
+from backfill_dagster.events import Event, EventKind
+from backfill_dagster.state import event_log, summaries
+
+REPORT_SECONDS = 3.0
+FIGURES = {
+    *("processed", "changed", "failed", "skipped", "in_doubt", "total", "percent"),
+    *("rows_per_second", "eta_seconds", "lag_seconds"),
+}
+
+
+class Progress:
+    def __init__(self, worker: Worker, pacer: Pacer) -> None:
+        self._worker, self._pacer = worker, pacer
+        self._since = time.monotonic()
+        self._due = self._since + 1
+        self._rows = 0
+        self._rate: float | None = None
+        self._slowest = 0.0
+        self._throttle: str | None = None
+
+    def committed(self, batch: Committed) -> None:
+        target, backfill = self._worker.target, self._worker.backfill
+        rows = batch.tally.processed + batch.tally.skipped + len(batch.failed)
+        self._rows += rows
+        self._slowest = max(self._slowest, batch.seconds)
+        for failure in batch.failed:
+            key = keys.label(failure.identity)
+            data = {"key": key, "error": failure.error, "in_doubt": failure.in_doubt}
+            target.announce(self._event(EventKind.ROW_FAILED, f"Row {key} failed: {failure.error}", data))
+            with target.harmless("`on_row_failed`"):
+                backfill.on_row_failed(key, failure.exception or RuntimeError(failure.error))
+        if rows:
+            data = {
+                "rows": rows,
+                "changed": batch.tally.changed,
+                "failed": len(batch.failed),
+                "seconds": batch.seconds,
+            }
+            target.announce(self._event(EventKind.BATCH, f"Committed {rows:,} rows.", data))
+
+    def report_if_due(self) -> None:
+        moment, throttle = time.monotonic(), self._pacer.sentence
+        if moment < self._due and bool(throttle) == bool(self._throttle):
+            return
+        worker, latest = self._worker, self._rows / max(moment - self._since, 1e-3)
+        self._rate = latest if self._rate is None else (self._rate + latest) / 2
+        # On the batch's own connection, which SQLite then does not take for another writer.
+        with worker.transaction():
+            connection = worker.connection
+            worker.lease.note(
+                connection, rows_per_second=self._rate, lag_seconds=self._pacer.reading.lag, throttle=throttle
+            )
+            summary = summaries.of_run(worker.database, connection, worker.run.id, params=False)
+            data = summary.model_dump(include=FIGURES) | {"batch_ms": round(self._slowest * 1000, 1)}
+            event = self._event(EventKind.PROGRESS, summary.progress(), data | {"shard": worker.lease.shard})
+            event_log.append(connection, event)
+        self._since, self._due, self._throttle = moment, moment + REPORT_SECONDS, throttle
+        self._rows, self._slowest = 0, 0.0
+        worker.target.announce(event)
+
+    def _event(self, kind: EventKind, message: str, data: dict[str, object]) -> Event:
+        scope = self._worker.target.scope
+        return Event(kind, scope.name, scope.tenant or None, self._worker.run.id, message, data)

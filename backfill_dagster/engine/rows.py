@@ -1,0 +1,212 @@
+"""Works on a window row by row, with the results of a savepoint for each row but not the cost.
+
+While handlers touch only their own rows, a failed row is simply not written. Once one reaches the
+database or another object, a failure rolls back to the last savepoint and the good rows run again.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from backfill_dagster.database import faults
+from backfill_dagster.database.changes import EarlierRowFailed, changes_for
+from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.in_place import mutable_attributes
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.sentry import Kind
+from backfill_dagster.database.session import BatchSession
+from backfill_dagster.database.windows import Window
+from backfill_dagster.database.writeback import Write, Writer
+from backfill_dagster.engine.work import Outcome, TooMany, WindowFailed, memory_load
+from backfill_dagster.policy.sizing import SMALLEST_TUNED
+
+Part = list[KeyValue]
+
+
+class RowWork:
+    def __init__(
+        self,
+        handler: Callable[[Any], Any],
+        session: BatchSession,
+        window: Window,
+        writer: Writer,
+        patience: float,
+    ) -> None:
+        """`patience` is the seconds after which a window that is not half done is given up as too large."""
+        self._handler, self._session, self._sentry = handler, session, session.sentry
+        self._window, self._collection, self._writer = window, window.collection, writer
+        self._patience = patience
+        self._outcome = Outcome()
+        self._loaded: dict[KeyValue, Any] = {}
+        self._touched = self._wrote = False
+        self._settled = 0
+
+    def run(self) -> Outcome:
+        self._loaded = self._collection.load(self._session, self._collection.locking(self._window.rows))
+        self._deadline = time.monotonic() + self._patience
+        self._size = len(self._loaded)
+        memory = memory_load(list(self._loaded.values()))
+        parts = [list(self._loaded)]
+        while parts:
+            if part := parts.pop():
+                parts += reversed(self._attempt(part))
+        limit = self._collection.dialect.savepoint_limit
+        self._outcome.load = max(memory, self._sentry.savepoints / (limit * 0.6) if limit else 0)
+        return self._outcome
+
+    def _attempt(self, part: Part) -> list[Part]:
+        """Handle the rows under one savepoint. If it had to roll back, return what is left, in order."""
+        session = self._session
+        self._loaded = self._loaded or self._load(part)
+        self._changes = changes = changes_for(session, self._collection, self._writer)
+        self._touched = self._collection.loads_others or len(session.identity_map) > len(self._loaded)
+        self._wrote = session.reached_others = False
+        session.flush_error = self._sentry.error = None
+        savepoint = session.begin_nested()  # sent only once something needs it
+        self._sentry.on_statement = self._on_statement
+        handled, failed, position = 0, {}, 0
+        try:
+            with self._sentry.watch():
+                for position, identity in enumerate(part):
+                    row = self._fresh(identity) if self._wrote else self._loaded.get(identity)
+                    if row is None:
+                        continue  # it has stopped matching
+                    if error := self._call(identity, row):
+                        failed[identity] = error
+                    handled += 1
+                    if time.monotonic() > self._deadline:
+                        self._give_up_if_far_from_done(self._settled + handled)
+                position = len(part)
+                writes = changes.take() if self._is_isolated() else None
+                if writes is None:
+                    session.flush_everything()
+            if writes is not None:
+                failed |= self._write_apart(writes)
+                session.expunge_all()
+            session.before_flush = None
+            savepoint.commit()
+        except (Exception, EarlierRowFailed) as raised:
+            error = raised.error if isinstance(raised, EarlierRowFailed) else raised
+            self._refuse_unless_row_fault(error)
+            in_flush = (
+                isinstance(raised, EarlierRowFailed)
+                or session.flush_error is not None
+                or position == len(part)
+            )
+            self._roll_back(savepoint, error)
+            return self._split(part, position, error, in_flush=in_flush)
+        finally:
+            self._loaded, self._sentry.on_statement = {}, None
+        self._outcome.processed += handled - len(failed)
+        self._outcome.changed += len(changes.changed - failed.keys())
+        self._outcome.failed |= failed
+        self._settled += len(part)
+        return []
+
+    def _call(self, identity: KeyValue, row: Any) -> BaseException | None:
+        """Handle one row. Its error is returned if that leaves no trace, and raised otherwise."""
+        session, added = self._session, self._session.adds_and_deletes
+        try:
+            self._changes.call(self._handler, identity, row)
+        except Exception as error:
+            self._refuse_unless_row_fault(error)
+            if not self._is_isolated():
+                raise
+            self._changes.drop_current()
+            return error
+        if session.adds_and_deletes != added:
+            self._changes.changed.add(identity)
+        return None
+
+    def _is_isolated(self) -> bool:
+        session = self._session
+        self._touched = self._touched or session.reached_others or session.adds_and_deletes > 0
+        return not self._touched
+
+    def _on_statement(self, kind: Kind, statement: str) -> None:
+        session, row = self._session, self._changes.current
+        self._touched = True
+        if kind == "savepoint":
+            self._check_savepoints()
+            return
+        session.joined_connection()
+        if kind == "write" and not session.flushing and row is not None:
+            self._wrote, self._loaded = True, {}
+            self._changes.changed.add(self._changes.identity)
+            # Expiring a document would lose what the handler goes on to change in it.
+            spared = self._collection.selects_objects and self._collection.table.name not in statement
+            session.expire_after_write(row, mutable_attributes(type(row)) if spared else ())
+
+    def _fresh(self, identity: KeyValue) -> Any:
+        """Once a handler has written by SQL, each row is read again just before its turn."""
+        self._session.flush_everything()
+        self._session.documents.forget()
+        self._session.expire_all()
+        return self._load([identity]).get(identity)
+
+    def _load(self, part: Part) -> dict[KeyValue, Any]:
+        collection, loaded = self._collection, {}
+        for among in collection.identity.among(part):
+            loaded |= collection.load(self._session, collection.locking(self._window.rows.where(among)))
+        return loaded
+
+    def _write_apart(self, writes: list[Write]) -> dict[KeyValue, BaseException]:
+        """Write rows that depend on nothing else, halving around those that the database rejects."""
+        failed: dict[KeyValue, BaseException] = {}
+        groups, connection = [writes] if writes else [], self._sentry.connection
+        while groups:
+            group = groups.pop()
+            self._check_savepoints(len(writes) - len(group) - sum(map(len, groups)))
+            savepoint = connection.begin_nested()
+            try:
+                self._writer.write(connection, group)
+                savepoint.commit()
+            except Exception as error:
+                self._refuse_unless_row_fault(error)
+                self._roll_back(savepoint, error)
+                if len(group) == 1:
+                    failed[group[0][0]] = error
+                else:
+                    groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return failed
+
+    def _split(self, part: Part, position: int, error: BaseException, *, in_flush: bool) -> list[Part]:
+        session = self._session
+        session.before_flush, session.adds_and_deletes = None, 0
+        session.documents.forget()
+        session.expire_all()
+        self._check_savepoints()
+        # A flush also writes rows that came before, so a row is blamed for one only when it is alone.
+        end = min(position + 1, len(part))
+        start = max(0, end - 1 - self._changes.unwritten) if in_flush else position
+        if end - start == 1 and (not in_flush or len(part) == 1):
+            self._outcome.failed[part[start]] = error
+            self._settled += 1
+            return [part[:start], part[end:]]
+        middle = (start + end) // 2
+        return [part[:start], part[start:middle], part[middle:end], part[end:]]
+
+    def _roll_back(self, savepoint: Any, error: BaseException) -> None:
+        try:
+            savepoint.rollback()
+        except Exception:
+            raise WindowFailed(error) from None  # the error took the whole transaction with it
+        self._sentry.error = None
+
+    def _refuse_unless_row_fault(self, error: BaseException) -> None:
+        if isinstance(error, WindowFailed):
+            raise error
+        self._sentry.raise_if_not_the_rows_fault()
+        if faults.classify(self._collection.dialect, error) is not Fault.ROW:
+            raise error
+
+    def _check_savepoints(self, more_settled: int = 0) -> None:
+        limit = self._collection.dialect.savepoint_limit
+        if limit and self._sentry.savepoints >= limit and self._size > 1:
+            raise TooMany(min(max(self._settled + more_settled, limit / 4), self._size) * 0.6)
+
+    def _give_up_if_far_from_done(self, done: int) -> None:
+        if done < self._size / 2 and self._size > SMALLEST_TUNED:
+            raise TooMany(done / 5, too_slow=True)

@@ -1,0 +1,138 @@
+"""Works on a window with set-based SQL: the `Batch` that `process_batch` gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+
+from backfill_dagster.database import faults
+from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.sentry import Kind
+from backfill_dagster.database.session import BatchSession, run_hook
+from backfill_dagster.database.windows import Window
+from backfill_dagster.database.writeback import refuse_rounding
+from backfill_dagster.engine.work import Outcome, WindowFailed, memory_load
+from backfill_dagster.errors import InvalidBackfill
+
+MOST_KEYS = 20_000  # a handler's `in_(batch.keys)` has to fit the servers' limits on parameters
+
+
+class _NoRows(BaseException):
+    """The window turned out to be empty, so the handler need not go on."""
+
+
+class WindowBatch:
+    """Holds back a first `update` or `delete`. If nothing follows, it runs as one range statement.
+
+    Anything else first locks the rows and notes their keys, so that later statements see the same rows.
+    """
+
+    def __init__(self, session: BatchSession, window: Window) -> None:
+        self._session, self._sentry, self._connection = session, session.sentry, session.sentry.connection
+        self._window, self._collection = window, window.collection
+        self._held_back: sa.Update | sa.Delete | None = None
+        self._identities: list[KeyValue] | None = None
+        self._keys: list[Any] = []
+        self._outcome = Outcome()
+
+    @property
+    def keys(self) -> list[Any]:
+        self._pin()
+        return list(self._keys)
+
+    def rows(self) -> list[Any]:
+        collection, rows = self._collection, []
+        for among in collection.identity.among(self._pin()):
+            select = collection.unfiltered.where(among).order_by(*collection.key.columns)
+            rows += collection.load(self._session, select).values()
+        self._outcome.load = max(self._outcome.load, memory_load(rows))
+        return rows
+
+    def update(self, /, **values: Any) -> None:
+        if not values:
+            raise InvalidBackfill("`batch.update()` needs values, such as `batch.update(archived=True)`.")
+        assignments = {self._collection.writable(name): value for name, value in values.items()}
+        for column, value in assignments.items():
+            refuse_rounding(column, value)
+        self._issue(sa.update(self._collection.table).values(assignments))
+
+    def delete(self) -> None:
+        if self._collection.mapper and len(self._collection.mapper.tables) > 1:
+            raise InvalidBackfill(
+                "`batch.delete()` covers one table, and this class has several. Use a RowBackfill."
+            )
+        self._issue(sa.delete(self._collection.table))
+
+    def run(self, handler: Callable[[Any], Any]) -> Outcome:
+        self._sentry.on_statement = self._on_statement
+        try:
+            if run_hook(self._session, lambda: handler(self)) is not None:
+                raise InvalidBackfill(
+                    "`process_batch` returned a value. Call `batch.update(...)`, and return None."
+                )
+            self._finish()
+        except _NoRows:
+            self._session.expunge_all()
+        except Exception as error:
+            if faults.classify(self._collection.dialect, error) is Fault.ROW:
+                raise WindowFailed(error) from None
+            raise
+        finally:
+            self._sentry.on_statement = None
+        return self._outcome
+
+    def _finish(self) -> None:
+        collection, where = self._collection, self._window.where
+        alone = self._held_back if collection.plain else None
+        if alone is not None and collection.dialect.lock_before_range_write(
+            self._connection, collection.table, where
+        ):
+            self._outcome.processed = self._outcome.changed = self._connection.execute(
+                alone.where(where)
+            ).rowcount
+        else:
+            self._pin()
+
+    def _issue(self, statement: sa.Update | sa.Delete) -> None:
+        if self._identities is None and self._held_back is None and not self._session.identity_map:
+            self._held_back = statement
+        else:
+            self._pin()
+            self._session.flush_everything()
+            self._write(statement)
+
+    def _pin(self) -> list[KeyValue]:
+        if self._identities is None:
+            identity, width = self._collection.identity, len(self._collection.identity.columns)
+            select = self._window.identities.add_columns(*(column.label(None) for column in identity.columns))
+            with self._sentry.watch(on=False):
+                rows = self._connection.execute(self._collection.locking(select))
+                found = {row[:width]: row[width:] if width > 1 else row[1] for row in rows}
+            self._identities, self._keys = list(found), list(found.values())
+            self._outcome.processed, self._outcome.load = len(found), len(found) * width / MOST_KEYS
+            if found and (statement := self._held_back) is not None:
+                self._write(statement)
+            self._held_back = None
+        if not self._identities:
+            raise _NoRows
+        return self._identities
+
+    def _write(self, statement: sa.Update | sa.Delete) -> None:
+        with self._sentry.watch(on=False):
+            for among in self._collection.identity.among(self._identities or []):
+                self._connection.execute(statement.where(among))
+        self._note_write()
+
+    def _on_statement(self, kind: Kind, _statement: str) -> None:
+        if kind != "savepoint" or self._identities is None:
+            self._pin()
+        if kind == "write":
+            self._note_write()
+
+    def _note_write(self) -> None:
+        self._outcome.changed = self._outcome.processed
+        if not self._session.flushing:
+            self._session.expire_after_write()

@@ -1,0 +1,36 @@
+"""Turns Ctrl-C and SIGTERM into a reason to stop after the batch in flight."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from backfill_dagster.status import Stop, StopCode
+
+STOPS = {
+    signal.SIGINT: Stop(StopCode.CTRL_C, "Stopped by Ctrl-C after the batch in flight."),
+    signal.SIGTERM: Stop(StopCode.SIGTERM, "Stopped by SIGTERM after the batch in flight."),
+}
+ECHO_SECONDS = 2  # a parent process forwards the signal that its children also got
+
+
+@contextmanager
+def stop_signals() -> Iterator[Callable[[], Stop | None]]:
+    """Yields a function that gives the stop, if a signal came. A second Ctrl-C stops at once."""
+    received: list[tuple[Stop, float]] = []
+
+    def handle(number: int, _frame: object) -> None:
+        if received and number == signal.SIGINT and time.monotonic() - received[0][1] > ECHO_SECONDS:
+            raise KeyboardInterrupt
+        received.append((STOPS[signal.Signals(number)], time.monotonic()))
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in STOPS if in_main_thread}
+    try:
+        yield lambda: received[0][0] if received else None
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,73 @@
+"""A worker's reasons to stop: signals, requests, slice limits and the circuit breaker."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from backfill_dagster.engine.batch import Committed
+from backfill_dagster.engine.worker import Worker
+from backfill_dagster.errors import Unreachable
+from backfill_dagster.policy.breaker import Breaker
+from backfill_dagster.state import runs, tally
+from backfill_dagster.status import Status, Stop, StopCode
+
+NAP = 0.05
+REQUEST_POLL = 0.25
+
+
+class Stopping:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._settings = worker, worker.settings
+        self._breaker = Breaker(self._settings.breaker_ratio, self._settings.breaker_min_rows)
+        self._tripped: str | None = None
+        self._started = self._asked_at = time.monotonic()
+        self._batches = 0
+
+    def committed(self, batch: Committed) -> None:
+        self._batches += batch.tally.batches
+        if self._worker.retrying:
+            return  # every one of these rows has failed before
+        failed = len(batch.failed)
+        self._tripped = self._breaker.record(batch.tally.processed + failed, failed) or self._tripped
+        if failed and not self._tripped:
+            run = self._worker.run
+            with suppress(sa.exc.DBAPIError, Unreachable), self._worker.database.reading() as connection:
+                counts = tally.total(connection, run.id)
+                since = counts.tried - run.tried_before_launch, counts.left_over - run.failed_before_launch
+                self._tripped = self._breaker.judge(*since, "since the launch")
+
+    def reason(self, *, held: bool = False) -> Stop | None:
+        settings, elapsed = self._settings, time.monotonic() - self._started
+        if self._tripped:
+            return Stop(StopCode.BREAKER, self._tripped)
+        if stop := self._worker.launch.interruption():
+            return stop
+        if settings.max_batches and self._batches >= settings.max_batches:
+            return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._batches:,} batch(es), as asked.")
+        # A queued slice outlasts a hold, or the chain would begin the wait anew and never pause.
+        queued = self._worker.launch.request_id and not held and not self._worker.retrying
+        limit = settings.max_seconds or (settings.slice_seconds if queued else None)
+        if limit and elapsed >= limit and (self._batches or held):
+            return Stop(StopCode.MAX_SECONDS, f"Stopped after {limit:g} s, as asked.")
+        return None
+
+    def requested(self) -> Stop | None:
+        self._asked_at = time.monotonic()
+        if self._worker.run.status != Status.RUNNING:
+            return None
+        with suppress(sa.exc.DBAPIError, Unreachable), self._worker.database.reading() as connection:
+            return runs.standing_request(runs.get(connection, self._worker.run.id))
+        return None
+
+    def wait(self, seconds: float, *, held: bool = False) -> Stop | None:
+        """Sleep outside any transaction, and wake early for a reason to stop."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, NAP))
+            due = time.monotonic() - self._asked_at > REQUEST_POLL
+            if stop := self.reason(held=held) or (self.requested() if due else None):
+                return stop
+        return None

@@ -1,0 +1,184 @@
+"""A backfill, for one tenant, in the database that holds that tenant's data."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import sqlalchemy as sa
+
+from backfill_dagster import parameters
+from backfill_dagster.backfill import Backfill, check_class, overrides
+from backfill_dagster.database import faults
+from backfill_dagster.database.connect import Database, Databases
+from backfill_dagster.database.health import HealthCheck
+from backfill_dagster.database.sentry import Sentry
+from backfill_dagster.database.session import BatchSession, batch_session, run_hook
+from backfill_dagster.errors import InvalidBackfill, InvalidInput, Refused
+from backfill_dagster.events import Event, Subscriber
+from backfill_dagster.privacy import ScrubbedLog
+from backfill_dagster.settings import suggest
+from backfill_dagster.status import Scope
+
+
+class LagSource(Protocol):
+    """A lag monitor as the engine sees it. It may also have any field of `ThrottleSettings`."""
+
+    def lag_seconds(self) -> float | None: ...
+
+
+@dataclass
+class Deployment:
+    """What all backfills of a code location share. Close `databases` when done with it."""
+
+    url: str | sa.URL
+    production: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    lag_monitor: LagSource | None = None
+    health_checks: Sequence[HealthCheck] = ()
+    subscribers: Sequence[Subscriber] = ()
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    log: logging.Logger = field(default_factory=lambda: logging.getLogger("backfill"))
+    databases: Databases = field(default_factory=Databases)
+
+    @cached_property
+    def database(self) -> Database:
+        return self.databases.get(self.url)
+
+
+class Target:
+    def __init__(self, cls: type[Backfill], deployment: Deployment, tenant: Any = None) -> None:
+        """`tenant` is a value that `tenants()` gave. Use `open_target` for one that a person typed."""
+        self.cls, self.deployment, self.tenant = cls, deployment, tenant
+        self.scope = Scope(cls.name, "" if tenant is None else str(tenant))
+        self.secrets: list[str] = []
+        self.siblings: list[Target] = []  # every tenant's target, where they were listed
+
+    @cached_property
+    def database(self) -> Database:
+        return self.deployment.databases.get(*self.address)
+
+    @cached_property
+    def address(self) -> tuple[str | sa.URL, str | None]:
+        """The URL and schema of the tenant's data."""
+        if self.tenant is None:
+            return self.deployment.url, None
+        backfill = self.instance()
+        with refusing_errors(self.deployment.database, f"Locating {self.scope}", self.secrets):
+            return backfill.tenant_url() or self.deployment.url, backfill.tenant_schema()
+
+    def instance(self, params: Mapping[str, Any] | None = None) -> Backfill:
+        backfill = self.cls()
+        if params is not None:
+            backfill.params = parameters.load(self.cls.Params, params)
+            self.secrets += [
+                text for text in parameters.secret_values(backfill.params) if text not in self.secrets
+            ]
+        backfill.tenant = self.tenant
+        backfill.resources = SimpleNamespace(**self.deployment.resources)
+        backfill.log = ScrubbedLog(self.deployment.log, self.secrets)  # type: ignore[assignment]
+        return backfill
+
+    def describe(self, error: BaseException) -> str:
+        return faults.describe(self.database.dialect, error, self.secrets)
+
+    def announce(self, event: Event) -> None:
+        for subscriber in self.deployment.subscribers:
+            with self.harmless(f"A subscriber to {event.kind} events"):
+                subscriber(event)
+
+    @contextmanager
+    def harmless(self, what: str) -> Iterator[None]:
+        """For the user's code that only hears of things: its errors never fail a run."""
+        try:
+            yield
+        except Exception as error:
+            self.deployment.log.warning("%s failed: %s", what, self.describe(error))
+
+
+@contextmanager
+def session_on(backfill: Backfill, database: Database, connection: sa.Connection) -> Iterator[BatchSession]:
+    """Give the backfill a session in the connection's transaction, for a hook outside any batch."""
+    sentry = Sentry(connection, database.dialect)
+    sentry.reset(in_transaction=not database.dialect.rolled_back_unseen(connection))
+    sentry.allow_ddl = sentry.in_transaction
+    with batch_session(sentry) as session:
+        backfill.session = session
+        yield session
+
+
+def ask(backfill: Backfill, database: Database, hook: str) -> Any:
+    """Call a hook that only reads."""
+    with database.reading() as connection, session_on(backfill, database, connection) as session:
+        return run_hook(session, getattr(backfill, hook))
+
+
+@contextmanager
+def refusing_errors(database: Database, doing: str, secrets: list[str]) -> Iterator[None]:
+    """Before any row has changed, an error is reported as a refusal, without a traceback."""
+    try:
+        yield
+    except Refused:
+        raise
+    except Exception as error:
+        place = faults.place(error)
+        problem = (
+            f"{doing} failed{place and f' at {place}'}: {faults.describe(database.dialect, error, secrets)}."
+        )
+        if faults.classify(database.dialect, error) in faults.PASSING:
+            raise Refused(f"{problem} The database is busy: try again.") from None
+        raise InvalidBackfill(f"{problem} Mend the backfill or the schema, and launch it again.") from None
+
+
+def has_tenants(cls: type[Backfill]) -> bool:
+    return overrides(cls, "tenants")
+
+
+def all_targets(cls: type[Backfill], deployment: Deployment) -> list[Target]:
+    """One target for each tenant, or the only one."""
+    if not has_tenants(cls):
+        return [Target(cls, deployment)]
+    backfill, database = Target(cls, deployment).instance(), deployment.database
+    with (
+        refusing_errors(database, f"Listing the tenants of {cls.name}", []),
+        database.reading() as connection,
+        session_on(backfill, database, connection) as session,
+    ):
+        tenants = {str(tenant): tenant for tenant in run_hook(session, lambda: list(backfill.tenants()))}
+    for text, tenant in tenants.items():
+        if (
+            tenant is None
+            or isinstance(tenant, sa.Row | tuple)
+            or not 0 < len(text) <= 200
+            or text != text.strip()
+        ):
+            raise InvalidBackfill(
+                f"`tenants` of {cls.name} gave {tenant!r}. A tenant is one value of 1 to 200 characters, "
+                "with no space at either end."
+            )
+    targets = [Target(cls, deployment, tenant) for tenant in tenants.values()]
+    for target in targets:
+        target.siblings = targets
+    return targets
+
+
+def open_target(cls: type[Backfill], deployment: Deployment, tenant: Any = None) -> Target:
+    check_class(cls)
+    if not has_tenants(cls):
+        if tenant is not None:
+            raise InvalidInput(f"{cls.name} has no tenants. Launch it without one.", {"tenant": "not used"})
+        return Target(cls, deployment)
+    targets = {target.scope.tenant: target for target in all_targets(cls, deployment)}
+    if tenant is None or str(tenant) not in targets:
+        problem = (
+            "needs a tenant (`--tenant`, or a partition)" if tenant is None else f"has no tenant {tenant!r}"
+        )
+        raise InvalidInput(
+            f"{cls.name} {problem}. {suggest(str(tenant or ''), targets)}", {"tenant": problem}
+        )
+    return targets[str(tenant)]

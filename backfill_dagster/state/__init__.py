@@ -1,0 +1,1 @@
+"""The `backfill_*` tables. Nothing outside this package writes to them."""

@@ -1,0 +1,127 @@
+"""A worker's hold on one shard, and the fence around each of its transactions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from backfill_dagster.database import keys
+from backfill_dagster.database.connect import Database
+from backfill_dagster.database.faults import TransactionLost
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.errors import Refused
+from backfill_dagster.state import liveness
+from backfill_dagster.state.liveness import Shard
+from backfill_dagster.state.tables import runs, shards
+from backfill_dagster.state.tally import Tally
+
+
+class Deposed(Refused):
+    """Another worker has taken the shard."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What the shard's row says at the start of a transaction."""
+
+    cursor: KeyValue | None
+    finished: bool
+    sequence: int
+    performing: str | None
+    stop_requested: bool
+
+
+class Lease:
+    def __init__(self, shard: Shard, worker: str) -> None:
+        self.run_id, self.shard, self.worker = shard.run_id, shard.shard, worker
+        self.last_key = shard.last_key and keys.decode(shard.last_key)
+        self.sequence: int = shard.sequence + 1  # of our latest commit
+        self._row = sa.and_(shards.c.run_id == self.run_id, shards.c.shard == self.shard)
+        self._ours = sa.and_(self._row, shards.c.epoch == shard.epoch + 1)
+        request = sa.select(runs.c.request_code).where(runs.c.id == self.run_id).scalar_subquery()
+        self._state = [shards.c.cursor_key, shards.c.finished, shards.c.sequence, shards.c.performing]
+        self._open = shards.update().where(self._ours).values(sequence=shards.c.sequence + 1)
+        self._read = sa.select(*self._state, request).where(self._ours)
+        self._open_and_read = self._open.returning(*self._state, request)
+        self._close = (
+            shards.update()
+            .where(self._ours, shards.c.sequence == sa.bindparam("opened"))
+            .values({name: shards.c[name] + sa.bindparam(f"add_{name}") for name in vars(Tally())})
+        )
+
+    @classmethod
+    def claim(
+        cls, database: Database, connection: sa.Connection, shard: Shard, worker: str, **columns: Any
+    ) -> Lease:
+        """Take a shard that has no live worker. The caller holds the scope's lock."""
+        lease = cls(shard, worker)
+        evict(database, connection, shard)
+        taken = {"epoch": shard.epoch + 1, "sequence": shards.c.sequence + 1, "worker": worker}
+        connection.execute(shards.update().where(lease._row).values(**taken, **columns, performing=None))
+        return lease
+
+    def open(self, connection: sa.Connection) -> Checkpoint:
+        """Lock the shard's row if it is still ours, and read the cursor from it."""
+        if connection.dialect.update_returning:
+            row = connection.execute(self._open_and_read).first()
+        else:
+            connection.execute(self._open)
+            row = connection.execute(self._read).first()
+        if row is None:
+            raise Deposed("Another worker has taken this run over, so this one stops. Nothing was repeated.")
+        cursor, finished, sequence, performing, request = row
+        return Checkpoint(cursor and keys.decode(cursor), finished, sequence, performing, request is not None)
+
+    def close(
+        self,
+        connection: sa.Connection,
+        opened: Checkpoint,
+        tally: Tally,
+        cursor: KeyValue | None,
+        **columns: Any,
+    ) -> None:
+        """Move the cursor and counters, provided that this is still the transaction that `open` began."""
+        values = {
+            "opened": opened.sequence,
+            **{f"add_{name}": n for name, n in vars(tally).items()},
+            **columns,
+        }
+        if cursor is not None:
+            values["cursor_key"] = keys.encode(cursor)
+        if connection.execute(self._close, values).rowcount != 1:
+            raise TransactionLost("the batch's transaction was rolled back before it ended")
+
+    def note(self, connection: sa.Connection, **columns: Any) -> bool:
+        """Set columns of the shard's row, and say whether it is still ours."""
+        return connection.execute(shards.update().where(self._ours).values(**columns)).rowcount == 1
+
+    def attempts(self, connection: sa.Connection) -> int:
+        return connection.execute(sa.select(shards.c.attempts).where(self._row)).scalar_one()  # type: ignore[no-any-return]
+
+    def release(self, connection: sa.Connection, **columns: Any) -> bool:
+        liveness.unregister(connection, self.worker)
+        return self.note(connection, **_UNHELD, **columns)
+
+
+_UNHELD = dict.fromkeys(["worker", "worker_name", "performing", "rows_per_second", "lag_seconds", "throttle"])
+
+
+def evict(database: Database, connection: sa.Connection, shard: Shard) -> None:
+    """End the open transaction of a worker that is dead or frozen."""
+    if shard.worker:
+        database.dialect.evict(connection, shard.worker)
+        liveness.unregister(connection, shard.worker)
+
+
+def revoke(database: Database, connection: sa.Connection, shard: Shard) -> None:
+    """Fence out a silent worker, so that it changes nothing if it wakes."""
+    evict(database, connection, shard)
+    row = sa.and_(shards.c.run_id == shard.run_id, shards.c.shard == shard.shard)
+    connection.execute(shards.update().where(row).values(epoch=shards.c.epoch + 1, **_UNHELD))
+
+
+def reset_attempts(connection: sa.Connection, run_id: str, at_least: int = 0) -> None:
+    spent = sa.and_(shards.c.run_id == run_id, shards.c.attempts >= at_least)
+    connection.execute(shards.update().where(spent).values(attempts=0))

@@ -1,0 +1,73 @@
+"""Creates and upgrades the state tables."""
+
+from __future__ import annotations
+
+import importlib
+import io
+from typing import Any
+
+import sqlalchemy as sa
+
+from backfill_dagster.database import faults
+from backfill_dagster.database.connect import Database
+from backfill_dagster.database.dialect import Dialect
+from backfill_dagster.errors import Refused
+from backfill_dagster.state.tables import schema_version
+
+VERSION = 1
+
+
+def stored_version(database: Database, connection: sa.Connection) -> int:
+    if not sa.inspect(connection).has_table(schema_version.name, database.schema):
+        return 0
+    version = connection.scalar(sa.select(sa.func.max(schema_version.c.version))) or 0
+    if version > VERSION:
+        raise Refused(
+            f"The state tables in {database} are at version {version}, and this code knows only up to "
+            f"{VERSION}. Upgrade backfill-dagster."
+        )
+    return version
+
+
+def has_state(database: Database) -> bool:
+    """Whether there is any state to read. This never writes."""
+    if not database.state_is_current:
+        with database.reading() as connection:
+            database.state_is_current = stored_version(database, connection) == VERSION
+    return database.state_is_current
+
+
+def migrate(database: Database) -> list[int]:
+    """Bring the tables up to date, and return the versions that were applied."""
+    if has_state(database):
+        return []
+    try:
+        with database.writing(lock="migrations") as connection:
+            if database.schema and not sa.inspect(connection).has_schema(database.schema):
+                raise Refused(f"There is no schema {database.schema!r} in {database}. Create it first.")
+            pending = list(range(stored_version(database, connection) + 1, VERSION + 1))
+            _apply(pending, connection=connection)
+    except sa.exc.DBAPIError as error:
+        raise Refused(
+            f"Cannot create the state tables in {database}: {faults.describe(database.dialect, error, [])}. "
+            "Run `backfill migrate` as a role that may, or apply the output of `backfill migrate --sql`."
+        ) from None
+    database.state_is_current = True
+    return pending
+
+
+def as_sql(dialect: Dialect, since: int = 0) -> str:
+    script = io.StringIO()
+    options = {"as_sql": True, "output_buffer": script, "literal_binds": True}
+    _apply(list(range(since + 1, VERSION + 1)), dialect_name=dialect.url.get_backend_name(), opts=options)
+    return script.getvalue()
+
+
+def _apply(versions: list[int], **context: Any) -> None:
+    from alembic.migration import MigrationContext  # slow to import, and seldom needed
+    from alembic.operations import Operations
+
+    operations = Operations(MigrationContext.configure(**context))
+    for version in versions:
+        importlib.import_module(f"backfill_dagster.state.versions.v{version}").upgrade(operations)
+        operations.execute(schema_version.insert().values(version=version))

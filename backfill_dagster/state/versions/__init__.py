@@ -1,0 +1,21 @@
+"""One module for each version of the state schema. A released one never changes."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+from alembic.operations import Operations
+
+from backfill_dagster.state.columns import TABLE_OPTIONS
+
+
+def create_table(operations: Operations, name: str, *parts: sa.schema.SchemaItem) -> None:
+    """Create what is missing: MySQL commits each DDL statement, so a killed migration runs again."""
+    table = sa.Table(name, sa.MetaData(), *parts, **TABLE_OPTIONS)
+    operations.execute(sa.schema.CreateTable(table, if_not_exists=True))
+    offline = operations.get_context().as_sql
+    present = (
+        [] if offline else [index["name"] for index in sa.inspect(operations.get_bind()).get_indexes(name)]
+    )
+    for index in sorted(table.indexes, key=lambda index: str(index.name)):
+        if index.name not in present:
+            operations.execute(sa.schema.CreateIndex(index))
