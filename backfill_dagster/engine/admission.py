@@ -11,9 +11,9 @@ from backfill_dagster import parameters
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.parameters import Parameters
-from backfill_dagster.state import runs, summaries, tables
+from backfill_dagster.state import queue, runs, summaries, tables
 from backfill_dagster.state.runs import Run
-from backfill_dagster.status import CHAIN_GOES_ON, NEEDS_RESUME, Status, Summary
+from backfill_dagster.status import CHAIN_GOES_ON, NEEDS_RESUME, Scope, Status, Summary
 
 
 @dataclass(frozen=True)
@@ -92,20 +92,24 @@ def _continue(launch: Launch, connection: sa.Connection, run: Run) -> Existing:
         )
     _refuse_if_held(summary)
     needs_a_person = summary.stop_code is not None and summary.stop_code not in CHAIN_GOES_ON
-    if (launch.automatic and needs_a_person) or (
-        summary.stop_code in NEEDS_RESUME and not launch.choices.resume
-    ):
+    request = queue.find(connection, launch.request_id) if launch.request_id else None
+    automatic = launch.automatic or bool(request and request.automatic)
+    if (automatic and needs_a_person) or (summary.stop_code in NEEDS_RESUME and not launch.choices.resume):
         raise Refused(summary.sentence(), summary)
     return Existing(run, "continue")
 
 
 def _refuse_if_held(summary: Summary) -> None:
     if summary.workers:
-        raise Refused(
-            f"{summary.scope} is already running: run {summary.run_id} is held by {', '.join(summary.workers)}. "
-            f"Wait for it, or stop it with {summary.scope.command('pause')}.",
-            summary,
-        )
+        raise already_running(summary.scope, ", ".join(summary.workers), summary)
+
+
+def already_running(scope: Scope, holder: str, summary: Summary | None = None) -> Refused:
+    return Refused(
+        f"{scope} is already running: it is held by {holder}. Wait for it, or stop it with "
+        f"{scope.command('pause')}.",
+        summary,
+    )
 
 
 def _summary(launch: Launch, connection: sa.Connection, run: Run) -> Summary:

@@ -41,8 +41,15 @@ def preview(launch: Launch) -> Preview:
 
 
 def enqueue(launch: Launch, action: Action = "run") -> Request:
-    """Store a request. Asking again while it is open gives the same one, so a double click starts one run."""
+    """Store a request. Asking again while it is open gives the same one, so a double click starts one run.
+
+    With `launch.request_id` the request takes that id, and asking again gives it even after it has closed.
+    """
     target, scope = launch.target, launch.target.scope
+    if launch.request_id and migrations.has_state(target.database):
+        with target.database.reading() as connection:
+            if earlier := queue.find(connection, launch.request_id):
+                return earlier
     uses_stored = action == "retry_failed" or launch.choices.resume
     values = {} if uses_stored else parameters.validate(target.cls.Params, launch.params).values
     wanted = {
@@ -53,6 +60,8 @@ def enqueue(launch: Launch, action: Action = "run") -> Request:
         refuse_objections(preview(launch).objections, force=launch.choices.force)
     migrations.migrate(target.database)
     with journal(target) as entries:
+        if launch.request_id and (earlier := queue.find(entries.connection, launch.request_id)):
+            return earlier
         for request in queue.open_requests(entries.connection, scope):
             if (request.action, request.params, request.settings) == (
                 action,
@@ -68,7 +77,8 @@ def enqueue(launch: Launch, action: Action = "run") -> Request:
         entries.say(
             EventKind.REQUESTED, None, f"{launch.actor} queued a {action.replace('_', ' ')}.", launch.actor
         )
-        return queue.add(entries.connection, scope, action, requested_by=launch.actor, **wanted)
+        asker = {"requested_by": launch.actor, "automatic": launch.automatic}
+        return queue.add(entries.connection, scope, action, launch.request_id, **asker, **wanted)
 
 
 def _is_waiting(launch: Launch) -> bool:

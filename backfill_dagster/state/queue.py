@@ -16,8 +16,10 @@ Action = Literal["run", "dry_run", "retry_failed"]
 Request: TypeAlias = sa.Row[Any]  # a row of `backfill_requests`
 
 
-def add(connection: sa.Connection, scope: Scope, action: Action, **columns: Any) -> Request:
-    request_id = secrets.token_hex(8)
+def add(
+    connection: sa.Connection, scope: Scope, action: Action, request_id: str | None = None, **columns: Any
+) -> Request:
+    request_id = request_id or secrets.token_hex(8)
     identity = {"id": request_id, "name": scope.name, "tenant": scope.tenant, "action": action}
     connection.execute(requests.insert().values(**identity, requested_at=now(), launches=0, **columns))
     return connection.execute(sa.select(requests).where(requests.c.id == request_id)).one()

@@ -177,6 +177,7 @@ requests = sa.Table(
     sa.Column("settings", Document, nullable=False),
     sa.Column("requested_by", LongText, nullable=False),
     sa.Column("requested_at", Moment, nullable=False),
+    sa.Column("automatic", sa.Boolean, nullable=False, default=False),  # as `Launch.automatic`
     sa.Column("launches", sa.Integer, nullable=False),
     sa.Column("launch_id", sa.String(64)),
     sa.Column("run_id", sa.String(16)),
