@@ -45,6 +45,21 @@ def listed_rows(
         return failures.page(connection, sa.and_(listed, _settled_down(target, connection)), limit, offset)
 
 
+def counts(target: Target) -> Tally:
+    """How many rows `listed_rows` has of each kind, from the counters of their runs."""
+    if not migrations.has_state(target.database):
+        return Tally()
+    with target.database.reading() as connection:
+        found = {
+            in_doubt: [
+                summaries.of_run(target.database, connection, run.id, params=False)
+                for run in _runs_with_leftovers(target, connection, in_doubt=in_doubt)
+            ]
+            for in_doubt in (False, True)
+        }
+    return Tally(failed=Tally.of(found[False]).failed, in_doubt=Tally.of(found[True]).in_doubt)
+
+
 def failed_runs(targets: Sequence[Target]) -> list[Summary]:
     """Runs that are out of attempts and have not been forgotten."""
     found, scopes = [], {target.scope for target in targets}
@@ -162,7 +177,8 @@ def _choose(target: Target, connection: sa.Connection, labels: Sequence[str], *,
     if unknown := set(labels) - {scrub(keys.label(identity)) for _, rows in due for identity in rows}:
         state, command = ("in doubt", "doubts") if in_doubt else ("failed", "failed")
         raise InvalidInput(
-            f"{target.scope} has no row {state} with the key {min(unknown)}. See {target.scope.command(command)}."
+            f"{target.scope} has no row {state} with the key {min(unknown)}. "
+            f"See {target.scope.command(command)}."
         )
     return due
 

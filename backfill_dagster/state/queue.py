@@ -36,8 +36,9 @@ def open_requests(connection: sa.Connection, scope: Scope | None = None) -> list
     return list(connection.execute(select.order_by(requests.c.requested_at)))
 
 
-def recent(connection: sa.Connection, scope: Scope, limit: int) -> list[Request]:
+def recent(connection: sa.Connection, scope: Scope, limit: int, by: str | None = None) -> list[Request]:
     select = sa.select(requests).where(in_scope(requests, scope)).order_by(requests.c.requested_at.desc())
+    select = select.where(requests.c.requested_by == by) if by else select
     return list(connection.execute(select.limit(limit)))
 
 
