@@ -36,6 +36,7 @@ _KINDS: list[tuple[Kind, re.Pattern[str]]] = [
         ),
     ),
     ("read", re.compile(r"[\s(]*(select|show|explain|values)\b[^;]*;?\s*$")),
+    ("read", re.compile(r"\s*with\b(?!.*\b(insert|update|delete|merge|replace)\b)", re.DOTALL)),
 ]
 
 
@@ -75,7 +76,7 @@ class Sentry:
 
     def refuse(self, what: str) -> InvalidBackfill:
         self.error = self._breach = InvalidBackfill(
-            f"The backfill's code issues {what}. A batch commits once, together with its cursor, so remove that. "
+            f"The backfill's code issues {what}. A batch commits once, with its cursor, so remove that. "
             "Nothing of this batch was committed."
         )
         return self._breach
@@ -146,11 +147,15 @@ class Sentry:
         self._rolled_back = self.watching
 
 
+def kind_of(statement: str) -> Kind:
+    return (_inspect(statement) if len(statement) < 10_000 else _inspect.__wrapped__(statement))[0]
+
+
 @lru_cache(maxsize=256)
 def _inspect(statement: str) -> tuple[Kind, tuple[str, frozenset[str]] | None]:
     """What kind of statement it is and, for an UPDATE, its table and the columns that it sets."""
     text = re.sub(r"[`\"]", "", _NOISE.sub(" ", statement)).lower()
-    kind = next((kind for kind, pattern in _KINDS if pattern.match(text)), "write")
+    kind: Kind = next((kind for kind, pattern in _KINDS if pattern.match(text)), "write")
     removed = 1
     while removed and kind == "write":
         text, removed = re.subn(r"\([^()]*\)", " ", text)
