@@ -38,7 +38,7 @@ def run_backfill(
     """
     deployment = Deployment(
         url,
-        lag_monitor=lag_monitor,
+        lag_monitor=getattr(lag_monitor, "resolved", lambda: lag_monitor)(),  # it may hold EnvVars
         health_checks=health_checks,
         subscribers=subscribers,
         resources=resources or {},
@@ -48,6 +48,10 @@ def run_backfill(
         if missing := set(cls.required_resource_keys) - set(deployment.resources):
             raise InvalidInput(f"{cls.name} needs the resource {min(missing)!r}. Pass it in `resources`.")
         launch = Launch(target, params or {}, settings, interruption=interruption)
+        if launch.choices.dry_run:
+            from backfill_dagster.dry_run import dry_run  # slow to import, and seldom needed
+
+            return dry_run(launch)
         summary = execute(launch)
     if raise_on_error and not summary.green:
         raise BackfillError(summary.sentence(), summary)

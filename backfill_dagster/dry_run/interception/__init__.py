@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from . import databases, mail, processes, remote_calls, sockets, threads, web
 from .hooks import Installation
-from .watch import Blocked, Escape, Watch, unwatched, watching
+from .watch import Blocked, Escape, Watch, block, owning, unwatched, watching
 
-__all__ = ["Blocked", "Escape", "intercept", "unwatched"]
+__all__ = ["Blocked", "Escape", "block", "intercept", "owning", "unwatched"]
 
 _installation = Installation(
     hook for part in (databases, mail, processes, remote_calls, sockets, threads, web) for hook in part.HOOKS

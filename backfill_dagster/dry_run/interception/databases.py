@@ -23,11 +23,12 @@ class _Driver:
     database: Callable[[Any], str | None]
 
     def check(self, watch: Watch, connection: Any, statement: Any) -> None:
-        if watch.owns(connection):
-            return
         if hasattr(statement, "as_string"):
             statement = statement.as_string(connection)
         text = os.fsdecode(bytes(statement)) if isinstance(statement, bytes | bytearray) else str(statement)
+        if vet := watch.own.get(connection):
+            vet(text)
+            return
         if is_harmless(text):
             return
         with unwatched():

@@ -43,11 +43,11 @@ class Watch:
         self.escapes: list[Escape] = []
         self.is_open = True
         self.on_close = ExitStack()
-        self._own = [getattr(connection, "dbapi_connection", connection) for connection in own]
+        enclosing = current()
+        # Our own connections, each with a function that sees its statements first.
+        self.own: dict[object, Callable[[str], None]] = dict(enclosing.own) if enclosing else {}
+        self.own |= {getattr(connection, "dbapi_connection", connection): do_nothing for connection in own}
         self._states: dict[type, Any] = {}
-
-    def owns(self, connection: object) -> bool:
-        return any(connection is own for own in self._own)
 
     def state(self, kind: type[State]) -> State:
         """The one instance of `kind` that lasts as long as this block."""
@@ -91,6 +91,23 @@ def unwatched() -> AbstractContextManager[None]:
     return watching(None)
 
 
+@contextmanager
+def owning(connection: object, vet: Callable[[str], None]) -> Iterator[None]:
+    """Let a driver connection pass for a while. `vet` sees each statement, and may raise."""
+    watch = current()
+    own = watch.own if watch else {}
+    own[connection] = vet
+    try:
+        yield
+    finally:
+        del own[connection]
+
+
+def block(kind: Kind, target: str) -> NoReturn:
+    watch = current()
+    raise Blocked(watch.record(kind, target) if watch else Escape(kind, target))
+
+
 def let_through(_watch: Watch, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with unwatched():
         return original(*args, **kwargs)
@@ -99,10 +116,10 @@ def let_through(_watch: Watch, original: Callable[..., Any], /, *args: Any, **kw
 def blocking(kind: Kind, target: Callable[..., str]) -> Callable[..., NoReturn]:
     """A replacement that blocks every call; `target` names it from the call's arguments."""
 
-    def block(watch: Watch, _original: object, /, *args: Any, **kwargs: Any) -> NoReturn:
+    def replacement(watch: Watch, _original: object, /, *args: Any, **kwargs: Any) -> NoReturn:
         watch.block(kind, target(*args, **kwargs))
 
-    return block
+    return replacement
 
 
 def do_nothing(*_args: Any, **_kwargs: Any) -> None:

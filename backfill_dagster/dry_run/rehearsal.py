@@ -1,0 +1,155 @@
+"""Calls the user's code as a real run does, in short transactions that cannot commit."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from backfill_dagster.backfill import EffectBackfill, overrides
+from backfill_dagster.database import faults
+from backfill_dagster.database.dialect import Fault, Limits
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.seal import Seal
+from backfill_dagster.database.sentry import Kind, Sentry
+from backfill_dagster.database.session import run_hook
+from backfill_dagster.database.windows import Window
+from backfill_dagster.database.writeback import Writer
+from backfill_dagster.dry_run.diffs import cut
+from backfill_dagster.dry_run.outlook import Outlook
+from backfill_dagster.dry_run.sealed import sealed
+from backfill_dagster.dry_run.side_effects import SideEffects
+from backfill_dagster.engine.batch import work_on
+from backfill_dagster.engine.target import Target, session_on
+from backfill_dagster.engine.work import Outcome
+from backfill_dagster.errors import BackfillError
+from backfill_dagster.policy.turns import PROBING_GAP
+from backfill_dagster.state.ledger import Ledger
+
+STATEMENT_SECONDS = 2.0
+HOOK_STATEMENT_SECONDS = 0.5
+PATIENCE = 0.25  # after which a window that is not half done is narrowed
+FILE_LOCK_SECONDS = 2.0
+LONGEST_ERROR = 300
+
+
+class Rehearsal:
+    def __init__(self, target: Target, outlook: Outlook, side_effects: SideEffects) -> None:
+        self.target, self.outlook, self.side_effects = target, outlook, side_effects
+        self.database, self.dialect = target.database, target.database.dialect
+        self.backfill, self.collection, self.settings = outlook.backfill, outlook.collection, outlook.settings
+        self.warnings: list[str] = []
+        self.limits = Limits(
+            lock=self.dialect.short_lock_wait,
+            statement=min(self.settings.statement_timeout, STATEMENT_SECONDS),
+            transaction=self.settings.timeout,
+            idle=self.settings.timeout,
+        )
+        self.ledger: Ledger | None = None
+        if isinstance(self.backfill, EffectBackfill):
+            run: Any = outlook.run or SimpleNamespace(id="dry run", **vars(target.scope))
+            self.ledger = Ledger(run, self.backfill.ledger_scope)
+        self._writer = Writer(self.collection)
+        self._repeats_before_run = False
+        self._free_until = 0.0
+
+    def warn(self, sentence: str) -> None:
+        if sentence not in self.warnings:
+            self.warnings.append(sentence)
+
+    def describe(self, error: BaseException) -> str:
+        place = faults.place(error)
+        return cut(self.target.describe(error), length=LONGEST_ERROR) + (place and f" (at {place})")
+
+    @contextmanager
+    def transaction(self) -> Iterator[tuple[Seal, Sentry]]:
+        with self._sealed(self.limits) as seal:
+            if self._repeats_before_run:
+                with self.side_effects.guard("repeat"):
+                    self._call_hook(seal, "before_run")
+            yield seal, Sentry(seal.connection, self.dialect, self.collection)
+
+    def work(self, sentry: Sentry, window: Window) -> Outcome:
+        sentry.reset()
+        return work_on(self.backfill, sentry, window, self._writer, PATIENCE)
+
+    def work_on_row(
+        self, sentry: Sentry, window: Window, identity: KeyValue, *, hooks: bool = True
+    ) -> Outcome:
+        """`hooks` is False for the later rows of a batch that is worked on one row at a time."""
+        own: dict[str, Any] = {} if hooks else dict.fromkeys(["before_batch", "after_batch"], lambda: None)
+        if ledger := self.ledger:
+            own["idempotency_key"] = lambda _row: ledger.idempotency_key(identity)
+        vars(self.backfill).update(own)
+        try:
+            return self.work(sentry, window)
+        finally:
+            for name in own:
+                delattr(self.backfill, name)
+
+    def try_hook(self, name: str) -> None:
+        """Call a hook that a run calls once. What `before_run` writes is there for every later transaction."""
+        if not overrides(self.backfill, name):
+            return
+        limits = replace(self.limits, statement=min(self.limits.statement, HOOK_STATEMENT_SECONDS))
+        try:
+            with self.side_effects.guard("once"), self._sealed(limits) as seal:
+                if self._repeats_before_run:
+                    with self.side_effects.guard("repeat"):
+                        self._call_hook(seal, "before_run")
+                wrote = self._call_hook(seal, name)
+        except Exception as error:
+            if not (name == "verify" and isinstance(error, AssertionError)):  # the rows are as they were
+                self.warn(
+                    f"`{name}` did not finish in the dry run, so what it goes on to do is not shown. "
+                    f"{self.describe(error)}"
+                )
+        else:
+            self._repeats_before_run |= wrote and name == "before_run"
+
+    def _call_hook(self, seal: Seal, name: str) -> bool:
+        kinds = set()
+
+        def note(kind: Kind, statement: str) -> None:
+            kinds.add(kind)
+            # Other DDL would lock a live table against the application.
+            if kind == "ddl" and not (
+                seal.rolls_back_ddl and re.match(r"(?i)\s*create\s+table\b", statement)
+            ):
+                raise BackfillError("A dry run does not issue its DDL.")
+
+        with session_on(self.backfill, self.database, seal.connection) as session:
+            session.sentry.on_statement = note
+            run_hook(session, getattr(self.backfill, name))
+        return bool(kinds - {"read"})
+
+    @contextmanager
+    def _sealed(self, limits: Limits) -> Iterator[Seal]:
+        """With a single writer, leave the application a gap before each transaction, and wait for a turn."""
+        time.sleep(max(0, self._free_until - time.monotonic()))
+        deadline = time.monotonic() + FILE_LOCK_SECONDS
+        with ExitStack() as stack:
+            if self.dialect.single_writer:
+                stack.callback(self._leave_a_gap)
+            while True:
+                try:
+                    seal = stack.enter_context(sealed(self.database, limits, write=True))
+                    break
+                except Exception as error:
+                    if (
+                        faults.classify(self.dialect, error) is not Fault.LOCKED
+                        or time.monotonic() > deadline
+                    ):
+                        raise
+            yield seal
+
+    def _leave_a_gap(self) -> None:
+        self._free_until = time.monotonic() + PROBING_GAP
+
+    def tell_of_failure(self, key: str, error: BaseException) -> None:
+        with suppress(Exception):  # as in a real run, it only hears of things
+            self.backfill.on_row_failed(key, error)

@@ -1,0 +1,131 @@
+"""A dry run from start to report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from backfill_dagster.backfill import EffectBackfill
+from backfill_dagster.database.index_check import check_index
+from backfill_dagster.dry_run.outlook import look_ahead
+from backfill_dagster.dry_run.rehearsal import Rehearsal
+from backfill_dagster.dry_run.report import DryRunReport
+from backfill_dagster.dry_run.samples import Sampler
+from backfill_dagster.dry_run.scouting import scout
+from backfill_dagster.dry_run.sealed import sealed_deployment
+from backfill_dagster.dry_run.side_effects import SideEffects
+from backfill_dagster.dry_run.timing import Timer
+from backfill_dagster.engine.journal import journal
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.target import Target, refusing_errors
+from backfill_dagster.errors import Refused
+from backfill_dagster.privacy import scrub
+from backfill_dagster.state import queue
+from backfill_dagster.status import Summary
+
+SECONDS_IN_ALL = 4.2
+TIMING_SECONDS = (0.4, 1.5)  # the least and the most
+
+
+def dry_run(launch: Launch) -> Summary:
+    """Report what the launch would do. The only thing written is the answer to a queued request."""
+    try:
+        report = _guarded(launch)
+    except Refused as refusal:
+        with suppress(Refused):
+            _answer(launch, refusal=str(refusal))
+        raise
+    _answer(launch, report=report.model_dump(mode="json"))
+    return Summary(
+        name=report.name,
+        tenant=report.tenant,
+        total=report.rows,
+        total_is_estimate=report.rows_is_estimate,
+        unmatched_ids=report.unmatched_ids,
+        dry_run=report,
+    )
+
+
+def _answer(launch: Launch, **answer: Any) -> None:
+    if launch.request_id:
+        with journal(launch.target) as entries:
+            queue.close(entries.connection, launch.request_id, **answer)
+
+
+def _guarded(launch: Launch) -> DryRunReport:
+    side_effects, secrets = SideEffects(), launch.target.secrets
+    with sealed_deployment(launch.target.deployment) as deployment:
+        target = Target(launch.target.cls, deployment, launch.target.tenant)
+        target.secrets = secrets
+        try:
+            with (
+                side_effects.guard("once"),
+                refusing_errors(target.database, f"The dry run of {target.scope}", secrets),
+            ):
+                report = _rehearse(replace(launch, target=target), side_effects)
+        except Refused as refusal:
+            if stopped := side_effects.totals(0):  # a stand-in reply may be what went wrong
+                named = scrub(", ".join(f"{effect.kind} ({effect.target})" for effect in stopped), secrets)
+                refusal.args = (f"{refusal} Before that, the dry run had stopped: {named}.",)
+            raise
+    report.side_effects = side_effects.totals(report.rows - report.already_in_ledger)
+    for effect in report.side_effects:
+        effect.target = scrub(effect.target, secrets)
+    report.blind_spots = [scrub(sentence, secrets) for sentence in side_effects.blind_spots()]
+    report.warnings += _conclusions(report, target, reaches_outside=side_effects.came_from_rows())
+    return report
+
+
+def _rehearse(launch: Launch, side_effects: SideEffects) -> DryRunReport:
+    started, target = time.monotonic(), launch.target
+    outlook = look_ahead(launch)
+    index = check_index(target.database, outlook.collection, outlook.count.rows)
+    rehearsal = Rehearsal(target, outlook, side_effects)
+    if outlook.run is None:
+        rehearsal.try_hook("before_run")
+    scouted = scout(rehearsal)
+    sampler = Sampler(rehearsal, scouted.rows)
+    sampler.run()
+    least, most = TIMING_SECONDS
+    timer = Timer(rehearsal, scouted, min(most, max(least, started + SECONDS_IN_ALL - time.monotonic())))
+    duration = timer.estimate(outlook.count.rows - scouted.in_ledger, sampler.seconds_per_row)
+    if timer.failed:
+        rehearsal.warn(f"{timer.failed:,} of the {timer.tried:,} rows that were timed did not get through.")
+    rehearsal.try_hook("after_run")
+    rehearsal.try_hook("verify")
+    return DryRunReport(
+        name=target.scope.name,
+        tenant=target.scope.tenant or None,
+        launch=outlook.sentence,
+        refusals=outlook.refusals,
+        rows=outlook.count.rows,
+        rows_is_estimate=not outlook.count.exact,
+        already_in_ledger=scouted.in_ledger,
+        unmatched_ids=outlook.unmatched_ids,
+        index=index,
+        duration=duration,
+        samples=sampler.samples,
+        warnings=rehearsal.warnings,
+    )
+
+
+def _conclusions(report: DryRunReport, target: Target, *, reaches_outside: bool) -> Iterator[str]:
+    performs = issubclass(target.cls, EffectBackfill)
+    if reaches_outside and not performs:
+        yield (
+            f"{report.name} reaches outside the database, and a batch that rolls back would do so again. "
+            "Make it an EffectBackfill."
+        )
+    if any(not effect.stood_in for effect in report.side_effects):
+        yield "Code stops where a side effect is blocked, so a real run may change and send more than is shown."
+    went_through = [sample for sample in report.samples if sample.error is None]
+    changed = [sample for sample in went_through if sample.outcome != "no change" or sample.other_writes]
+    if went_through and not changed:
+        yield "Nothing changed in any sampled row."
+    remembered = performs and getattr(target.cls, "ledger_scope", None) == "backfill"
+    repeated = went_through if reaches_outside else changed
+    if not remembered and any(sample.still_matches for sample in repeated):
+        yield "Processed rows still match the collection, so a `fresh` run would process them again."

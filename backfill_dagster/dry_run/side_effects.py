@@ -1,0 +1,73 @@
+"""Collects what the interception stopped, and scales it up to a full run."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from backfill_dagster.dry_run.interception import Escape, intercept
+from backfill_dagster.dry_run.report import SideEffect
+
+Phase = Literal["once", "samples", "batches", "repeat"]
+
+_BLIND_SPOTS = {
+    "thread": "Background work outlived the dry run ({}), so what it sends may be missing here.",
+    "unwatched": "{} is loaded and cannot be watched. Whatever it sent was neither stopped nor counted.",
+}
+
+
+@dataclass
+class Block:
+    """A stretch of guarded code. Its user sets `rows` to the rows that it got through."""
+
+    phase: Phase
+    rows: int = 0
+
+
+class SideEffects:
+    def __init__(self) -> None:
+        self._seen: dict[Escape, Counter[Phase]] = defaultdict(Counter)
+        self._rows: Counter[Phase] = Counter()
+
+    @contextmanager
+    def guard(self, phase: Phase) -> Iterator[Block]:
+        # Work that never ends is waited for once, not after every batch.
+        grace = 0.1 if any(escape.kind == "thread" for escape in self._seen) else 2
+        block, escapes = Block(phase), list[Escape]()
+        try:
+            with intercept(grace_seconds=grace) as escapes:
+                yield block
+        finally:
+            # An attempt that was given up is tried again, so it says nothing about the rate.
+            counted: Phase = block.phase if block.rows or block.phase == "once" else "repeat"
+            self._rows[counted] += block.rows
+            for escape in escapes:
+                self._seen[escape][counted] += 1
+
+    def totals(self, rows: int) -> list[SideEffect]:
+        return [
+            SideEffect(
+                kind=escape.kind,
+                target=escape.target,
+                stood_in=escape.stood_in,
+                seen=counts.total(),
+                total=max(1, counts["once"] + self._scaled(counts, rows)),
+            )
+            for escape, counts in self._seen.items()
+            if escape.kind not in _BLIND_SPOTS
+        ]
+
+    def blind_spots(self) -> list[str]:
+        return [_BLIND_SPOTS[e.kind].format(e.target) for e in self._seen if e.kind in _BLIND_SPOTS]
+
+    def came_from_rows(self) -> bool:
+        return any(set(counts) - {"once"} for e, counts in self._seen.items() if e.kind not in _BLIND_SPOTS)
+
+    def _scaled(self, counts: Counter[Phase], rows: int) -> int:
+        """Timed batches have the real size, so they also get an effect per batch about right."""
+        phase: Phase = "batches" if counts["batches"] else "samples"
+        return math.ceil(counts[phase] * rows / max(1, self._rows[phase]))

@@ -1,0 +1,211 @@
+"""Times real batches, rolled back, and scales them up as the loop would behave."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from backfill_dagster.backfill import RowBackfill
+from backfill_dagster.database import faults
+from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.seal import seal_type
+from backfill_dagster.database.windows import (
+    SCAN_ROWS,
+    RangeWindows,
+    Window,
+    Windows,
+    index_serves_filter,
+    windows_for,
+)
+from backfill_dagster.dry_run.rehearsal import PATIENCE, Rehearsal
+from backfill_dagster.dry_run.report import Duration
+from backfill_dagster.dry_run.scouting import Scouted
+from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
+from backfill_dagster.engine.work import TooMany, WindowFailed, memory_load
+from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
+from backfill_dagster.policy.turns import GAP_SHARE, Turns
+
+# What a dry run cannot issue, in units of one keyed statement.
+FENCE_STATEMENTS = 5  # opening and closing a batch
+LEDGER_STATEMENTS = 14  # claiming and confirming an effect, beyond what its rehearsal does
+EFFECTS_PER_TRANSACTION = 10
+SCANS_PER_STRETCH = 3  # the horizon, the search for matches, and the batch's own read
+
+
+@dataclass(frozen=True)
+class _Timed:
+    rows: int
+    seconds: float
+    size: int
+    cursor: KeyValue | None = None
+    upper: KeyValue | None = None
+
+
+class Timer:
+    def __init__(self, rehearsal: Rehearsal, scouted: Scouted, seconds: float) -> None:
+        self._rehearsal, self._scouted, self._seconds = rehearsal, scouted, seconds
+        self._timed: list[_Timed] = []
+        self._failed_batch = False
+        self.tried = self.failed = 0
+
+    def estimate(self, rows: int, sampled_seconds_per_row: float) -> Duration | None:
+        rehearsal = self._rehearsal
+        if not self._scouted.rows:
+            return None
+        self._measure_statements()
+        self._deadline = time.monotonic() + self._seconds
+        if rehearsal.ledger:
+            self._time_effects()
+        else:
+            self._time_batches(sampled_seconds_per_row)
+        if not self._timed:
+            return None
+        steady = self._timed[1:] or self._timed  # the first one fills caches
+        steady = [batch for batch in steady if batch.size * 3 >= max(b.size for b in steady)]
+        per_row = sum(batch.seconds for batch in steady) / sum(batch.rows for batch in steady)
+        commit = seal_type(rehearsal.dialect).commit_seconds
+        per_batch = FENCE_STATEMENTS * self._statement + commit
+        given, rows = rehearsal.settings.batch_size, max(rows, 1)
+        if rehearsal.ledger:
+            per_row += LEDGER_STATEMENTS * self._statement + 2 * commit
+            size = given or max(SMALLEST_TUNED, int(EFFECT_BATCH_SECONDS / per_row))
+            work, batches, per_batch = rows * per_row, math.ceil(rows / size), 2 * per_batch
+        else:
+            size = given or self._sizer.size
+            work, batches = self._with_sparse_stretches(steady, rows, per_row, size)
+        seconds = (work + batches * per_batch) * (1 + GAP_SHARE * rehearsal.dialect.single_writer)
+        sleep = (batches - 1) * rehearsal.settings.sleep_ms / 1000
+        return Duration(
+            seconds=round(seconds + sleep, 3),
+            sleep_seconds=round(sleep, 3),
+            batches=batches,
+            batch_size=min(size, rows),
+            rows_timed=sum(batch.rows for batch in self._timed),
+        )
+
+    def _measure_statements(self) -> None:
+        rehearsal, collection = self._rehearsal, self._rehearsal.collection
+        keyed = sa.select(*collection.identity.raw).where(
+            collection.identity.equal_to(self._scouted.rows[0][0])
+        )
+        with rehearsal.database.reading() as connection:
+            trip = min(_seconds_of(connection, sa.text("SELECT 1")) for _ in range(3))
+            self._statement = statistics.median(_seconds_of(connection, keyed) for _ in range(9))
+            self._sizer = Sizer(rehearsal.settings.batch_size)
+            if isinstance(rehearsal.backfill, RowBackfill):
+                sample = list(connection.execute(collection.sample()))
+                self._sizer.fit(len(sample), memory_load(sample))
+        self._turns = Turns(trip, single_writer=rehearsal.dialect.single_writer)
+
+    def _has_time(self) -> bool:
+        """It runs a little over for the sake of one batch after the warm-up."""
+        return time.monotonic() < self._deadline + (0.5 if len(self._timed) < 2 else 0)
+
+    def _time_effects(self) -> None:
+        rehearsal, rows = self._rehearsal, self._scouted.rows[::-1]
+        while rows and self._has_time():
+            with rehearsal.side_effects.guard("batches") as block:
+                try:
+                    with rehearsal.transaction() as (_, sentry):
+                        started = time.monotonic()
+                        until = started + self._turns.hold_seconds
+                        while rows and block.rows < EFFECTS_PER_TRANSACTION and time.monotonic() < until:
+                            identity, window = rows.pop()
+                            outcome = rehearsal.work_on_row(sentry, window, identity, hooks=not self.tried)
+                            block.rows += outcome.rows
+                            self.tried, self.failed = self.tried + 1, self.failed + len(outcome.failed)
+                        if block.rows:
+                            self._timed.append(_Timed(block.rows, time.monotonic() - started, 1))
+                except Exception as error:
+                    if not self._may_go_on(error):
+                        return
+
+    def _time_batches(self, sampled_seconds_per_row: float) -> None:
+        if PATIENCE / SMALLEST_TUNED < sampled_seconds_per_row < math.inf:
+            self._sizer.narrow(PATIENCE / sampled_seconds_per_row)
+        for cursor, last in self._scouted.stretches:
+            windows, ended = windows_for(self._rehearsal.collection, last), False
+            while not ended:
+                size = self._sizer.size
+                self._window: Window | None = None
+                if not self._has_time():
+                    return
+                try:
+                    self._time_batch(windows, cursor, size)
+                except TooMany as error:
+                    (self._sizer.too_slow if error.too_slow else self._sizer.narrow)(
+                        min(error.rows, size / 2)
+                    )
+                    continue
+                except Exception as error:
+                    if not self._may_go_on(error):
+                        return
+                    # A real run narrows down to the row. Any other rows serve as well for timing, so move on.
+                    if not isinstance(error, WindowFailed):
+                        self._sizer.narrow(size // 2)
+                if self._window:
+                    cursor, ended = self._window.upper, self._window.last  # noqa: PLW2901
+
+    def _time_batch(self, windows: Windows, cursor: KeyValue | None, size: int) -> None:
+        rehearsal = self._rehearsal
+        with rehearsal.side_effects.guard("batches") as block, rehearsal.transaction() as (seal, sentry):
+            started = time.monotonic()
+            self._window = window = windows.after(seal.connection, cursor, size)
+            locked_at = time.monotonic()
+            outcome = rehearsal.work(sentry, window)
+            seal.check_deferred()
+            ended, block.rows = time.monotonic(), outcome.rows
+        held = ended - locked_at + FENCE_STATEMENTS * self._statement + seal.commit_seconds
+        self._sizer.committed(size, outcome.rows, held / self._turns.hold_seconds, outcome.load)
+        self.tried, self.failed = self.tried + outcome.rows, self.failed + len(outcome.failed)
+        if outcome.rows:
+            self._timed.append(_Timed(outcome.rows, ended - started, size, cursor, window.upper))
+
+    def _may_go_on(self, raised: Exception) -> bool:
+        rehearsal = self._rehearsal
+        error = raised.error if isinstance(raised, WindowFailed) else raised
+        fault = faults.classify(rehearsal.dialect, error)
+        if fault in faults.PASSING:
+            return True
+        if fault is Fault.ROW:
+            if not self._failed_batch:
+                rehearsal.warn(f"A batch that was being timed failed. {rehearsal.describe(error)}")
+            self._failed_batch = True
+            return isinstance(raised, WindowFailed)
+        rehearsal.warn(f"A real run would stop with an error. {rehearsal.describe(error)}")
+        return False
+
+    def _with_sparse_stretches(
+        self, steady: list[_Timed], rows: int, per_row: float, size: int
+    ) -> tuple[float, int]:
+        """Seconds of work, and batches. An unindexed filter reads the whole table, however few rows match."""
+        rehearsal, collection = self._rehearsal, self._rehearsal.collection
+        work, batches, batch = rows * per_row, math.ceil(rows / size), steady[-1]
+        with rehearsal.database.reading() as connection:
+            ranged = isinstance(windows_for(collection, self._scouted.stretches[0][1]), RangeWindows)
+            if not ranged or index_serves_filter(connection, collection):
+                return work, batches
+            table_rows = rehearsal.dialect.estimate_rows(connection, collection.table)
+            if run := rehearsal.outlook.run:
+                table_rows = round(table_rows * min(1, rows / max(run.total, 1)))
+            bounds = collection.key.between(batch.cursor, batch.upper)
+            count = sa.select(sa.func.count())
+            spanned = connection.execute(count.select_from(collection.table).where(bounds)).scalar_one()
+            matching = collection.only(collection.select.where(bounds), collection.key.raw).subquery()
+            scan = _seconds_of(connection, count.select_from(matching)) - self._statement
+        # The timed rows have paid for the stretch that they span. Correct for the rest of the table.
+        unpaid = table_rows - rows * spanned / batch.rows
+        work = max(work / 4, work + unpaid * SCANS_PER_STRETCH * max(scan, 0) / max(spanned, 1))
+        horizons = math.ceil(table_rows / max(SCAN_ROWS, size * 8))
+        return work, max(horizons, batches + horizons // 2)
+
+
+def _seconds_of(connection: sa.Connection, statement: sa.Executable) -> float:
+    started = time.perf_counter()
+    connection.execute(statement).all()
+    return time.perf_counter() - started
