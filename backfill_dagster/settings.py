@@ -46,7 +46,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fa
     shards: int = Field(1, ge=1, le=64, description="Key ranges of a new run that can be worked on at once.")
     tries: int = Field(3, ge=0, description="Attempts in all, counted since the last progress. 0: unlimited.")
     backoff: Seconds | Annotated[list[Seconds], Field(min_length=1)] = Field(
-        [1, 5, 30], description="Seconds before the next attempt, or a list whose last value repeats."
+        [1.0, 5.0, 30.0], description="Seconds before the next attempt, or a list whose last value repeats."
     )
     max_exceptions: int | None = Field(
         None, ge=1, description="Give up after this many unhandled exceptions, even with tries left."

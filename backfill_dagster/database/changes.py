@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -38,7 +39,7 @@ class Changes(ABC):
         result = handler(row)
         if result is not None and not isinstance(result, dict):
             raise InvalidBackfill(
-                f"`{handler.__name__}` returned {type(result).__name__}. Return a dict of new values, or None."
+                f"`{handler.__name__}` returned {type(result).__name__}. Return a dict of values, or None."
             )
         if self._session.sentry.error is not None or self._session.flush_error is not None:
             self._raise_swallowed()
@@ -121,8 +122,8 @@ class CoreChanges(Changes):
                     if position not in returned:
                         values[name] = row[position]
         for name, value in values.items():
-            position = self._positions.get(name)
-            if differs or position is None or not _same(value, row[position]):
+            selected = self._positions.get(name)
+            if differs or selected is None or not _same(value, row[selected]):
                 self._writes.append((identity, values))
                 self.changed.add(identity)
                 return
@@ -150,7 +151,7 @@ class ObjectChanges(Changes):
     def __init__(self, session: BatchSession, collection: Collection, writer: Writer) -> None:
         super().__init__(session, collection, writer)
         self._finished: list[tuple[KeyValue, Any]] = []
-        self._own_columns = cache(partial(_own_columns, collection=collection))
+        self._own_columns: Callable[[type], set[str]] = cache(partial(_own_columns, collection=collection))
         self._has_flush_listeners = bool(
             session.dispatch.before_flush
             or session.dispatch.after_flush
@@ -161,13 +162,12 @@ class ObjectChanges(Changes):
         return None
 
     def _finish(self, identity: KeyValue, row: Any, result: dict[str, Any] | None, before: Any) -> None:
-        if result:
-            for name, value in result.items():
-                if not hasattr(type(row), name):
-                    name = (
-                        instance_state(row).mapper.get_property_by_column(self._collection.column(name)).key
-                    )
+        for name, value in result.items() if result else ():
+            if hasattr(type(row), name):
                 setattr(row, name, value)
+            else:
+                attribute = instance_state(row).mapper.get_property_by_column(self._collection.column(name))
+                setattr(row, attribute.key, value)
         if mutable_attributes(type(row)):
             self._session.documents.flag(row)
         self._finished.append((identity, row))
@@ -186,10 +186,8 @@ class ObjectChanges(Changes):
             modified += 1
             own, now, values = self._own_columns(type(row)), state.dict, {}
             for name, old in state.committed_state.items():
-                if name not in own or name not in now:
-                    return None
-                new = now[name]
-                if type(new) not in _SCALARS and is_expression(type(new)):
+                new = now.get(name)
+                if name not in own or (type(new) not in _SCALARS and is_expression(type(new))):
                     return None
                 if not _same(new, old):
                     values[name] = new

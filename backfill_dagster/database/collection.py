@@ -98,7 +98,7 @@ class Collection:
     def refuse_key_change(self, column_name: str) -> None:
         if column_name in self.key_names:
             raise InvalidBackfill(
-                f"The handler changes {self.table.name}.{column_name}, which is part of the key, so rows could "
+                f"The handler changes {self.table.name}.{column_name}, a column of the key, so rows could "
                 "be skipped or repeated. Nothing of this batch was committed. Walk another `key`."
             )
 
@@ -147,7 +147,7 @@ def _refuse_unwindowable(select: Any) -> None:
     ):
         if present:
             raise InvalidBackfill(
-                f"A collection with its own {what} cannot be cut into batches. Select the table's rows with a "
+                f"A collection with its own {what} cannot be cut into batches. Select the rows with a "
                 "plain filter, and move the rest into a subquery. To do only some rows, use `max_batches`."
             )
 

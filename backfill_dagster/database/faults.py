@@ -23,6 +23,13 @@ class TransactionLost(Exception):
     """Something rolled the batch's transaction back behind our back."""
 
 
+class BatchTimeout(BaseException):
+    """Not an Exception, so that a handler's own `except` does not swallow it."""
+
+    def __str__(self) -> str:
+        return "A batch ran for longer than `timeout`, and was cut off."
+
+
 def classify(dialect: Dialect, error: BaseException) -> Fault:
     """Anything that the user's code raises, and is not the database's doing, is the row's fault."""
     if isinstance(error, Unreachable):
@@ -64,7 +71,7 @@ def place(error: BaseException) -> str:
 
 def _describe(dialect: Dialect, error: BaseException) -> str:
     name = type(error).__name__
-    if isinstance(error, BackfillError):
+    if isinstance(error, BackfillError | BatchTimeout):
         return str(error)
     if isinstance(error, sa.exc.StatementError) and not isinstance(error, sa.exc.DBAPIError):
         return f"{name}: a value does not suit its column's type ({type(error.orig).__name__})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -26,8 +27,7 @@ def fingerprint(value: object) -> bytes | None:
         return None
 
 
-@cache
-def mutable_attributes(cls: type) -> tuple[str, ...]:
+def _find_mutable_attributes(cls: type) -> tuple[str, ...]:
     mapper: orm.Mapper[Any] = sa.inspect(cls)
     names = tuple(
         name for name, c in mapper.columns.items() if isinstance(c, sa.Column) and is_mutable(c.type)
@@ -35,6 +35,9 @@ def mutable_attributes(cls: type) -> tuple[str, ...]:
     if names:
         sa.event.listen(cls, "refresh", _after_refresh)
     return names
+
+
+mutable_attributes: Callable[[type], tuple[str, ...]] = cache(_find_mutable_attributes)
 
 
 def _after_refresh(target: object, context: Any, names: Any) -> None:

@@ -32,8 +32,9 @@ class StoredTable:
             try:
                 self.columns = {found["name"].lower(): found for found in inspector.get_columns(*where)}
             except sa.exc.NoSuchTableError:
+                nearest = suggest(table.name, inspector.get_table_names(where[1]))
                 raise InvalidBackfill(
-                    f"There is no table {table.fullname}. {suggest(table.name, inspector.get_table_names(where[1]))} "
+                    f"There is no table {table.fullname}. {nearest} "
                     "Check the database URL, and run your schema migrations first."
                 ) from None
             self.primary = [
@@ -58,7 +59,7 @@ class StoredTable:
         identity = next((list(columns) for columns in candidates if self._is_unique(columns)), None)
         if identity is None:
             raise InvalidBackfill(
-                f"Table {self.table.name} has no primary key in the database, so its rows cannot be told apart. "
+                f"Table {self.table.name} has no primary key in the database to tell its rows apart. "
                 "Add one, or set `key` to the columns of a unique index."
             )
         walked = list(key)

@@ -75,7 +75,7 @@ class MySQL(Dialect):
             f"max_statement_time = {limits.statement}"
             if getattr(connection.dialect, "is_mariadb", False)
             # A long id list would otherwise outgrow the optimiser's memory and scan the table.
-            else f"max_execution_time = {math.ceil(limits.statement * 1000)}, range_optimizer_max_mem_size = 0"
+            else f"max_execution_time = {math.ceil(limits.statement * 1000)}, range_optimizer_max_mem_size=0"
         )
         connection.exec_driver_sql(
             f"SET innodb_lock_wait_timeout = {lock}, lock_wait_timeout = {lock}, "
@@ -193,7 +193,7 @@ class MySQL(Dialect):
         )
 
     def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int:
-        everything = sa.select(sa.literal_column("1")).select_from(table)
+        everything = sa.select(sa.true()).select_from(table)
         return int(connection.execute(Explain("EXPLAIN FORMAT=TRADITIONAL", everything)).one().rows or 0)
 
     def promoted(self, connection: sa.Connection) -> bool:

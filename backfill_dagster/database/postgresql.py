@@ -164,7 +164,7 @@ class PostgreSQL(Dialect):
         return Access(scans, any(node["Node Type"] == "Sort" for node in nodes), " > ".join(steps))
 
     def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int:
-        everything = sa.select(sa.literal_column("1")).select_from(table)
+        everything = sa.select(sa.true()).select_from(table)
         [explained] = connection.execute(Explain("EXPLAIN (FORMAT JSON)", everything)).scalar_one()
         return int(explained["Plan"]["Plan Rows"])
 

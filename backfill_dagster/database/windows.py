@@ -107,9 +107,9 @@ class RangeWindows:
             self._horizon = fetch_key(connection, ahead) or self._last
         started = time.monotonic()
         found = fetch_key(connection, nth_key(collection, cursor, self._horizon, size, matching=True))
-        self._judge_probe(time.monotonic() - started)
         upper = found or self._horizon
         self._before_horizon = set() if self._indexed else {cursor, upper} - {self._horizon}
+        self._judge_probe(time.monotonic() - started)
         bounds = collection.key.between(cursor, upper)
         if size == 1:  # never wait for a locked row that does not match
             bounds = collection.key.equal_to(found) if found else sa.false()

@@ -66,7 +66,7 @@ class Writer:
     def _grid(
         self, dialect: sa.Dialect, keys: list[KeyValue], columns: dict[Column, list[Any]]
     ) -> Grid | None:
-        """The values after `onupdate` and the column types, or None where those need SQLAlchemy's own path."""
+        """The values after `onupdate` and the column types, or None if those need SQLAlchemy's own path."""
         table, columns, expressions = self._collection.table, dict(columns), {}
         try:
             for column in table.columns:

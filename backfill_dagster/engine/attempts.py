@@ -12,13 +12,14 @@ from functools import partial
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.faults import BatchTimeout
+from backfill_dagster.engine.admission import already_running
 from backfill_dagster.engine.busy import persistently
-from backfill_dagster.engine.journal import journal
+from backfill_dagster.engine.journal import Journal, journal
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import plan
-from backfill_dagster.engine.watchdog import BatchTimeout
 from backfill_dagster.engine.worker import Hold
-from backfill_dagster.errors import BackfillError, InvalidBackfill, Refused, Unreachable
+from backfill_dagster.errors import BackfillError, InvalidBackfill, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.policy import retries
 from backfill_dagster.settings import LaunchSettings
@@ -111,10 +112,7 @@ def _claim(
             return None
         for live in entries.live_shards():
             if live.run_id != run.id or live.shard == index or any_status:
-                raise Refused(
-                    f"{target.scope} is already running: it is held by {live.worker_name}. Wait for it, or stop it "
-                    f"with {target.scope.command('pause')}."
-                )
+                raise already_running(target.scope, live.worker_name)
         [shard] = liveness.read_shards(
             target.database, connection, tables.runs.c.id == run.id, tables.shards.c.shard == index
         )
@@ -145,47 +143,50 @@ def _release(hold: Hold, stop: Stop | None) -> None:
 
 
 def _fail(hold: Hold, error: BaseException) -> None:
-    target, settings = hold.launch.target, hold.settings
-    place = faults.place(error)
+    """Record the failed attempt, and raise if the launch has more to do or to say."""
+    target, place = hold.launch.target, faults.place(error)
     problem = target.describe(error).rstrip(".") + (f" (at {place})." if place else ".")
     hopeless = faults.classify(target.database.dialect, error) is Fault.BUG
+    # If the database cannot be told, the next attempt finds this one in the count all the same.
+    retry: AttemptFailed | None = AttemptFailed(problem, retries.backoff_after(hold.settings, 1))
     try:
         with journal(target) as entries:
-            connection = entries.connection
-            if not hold.lease.release(connection):
-                raise Deposed("Another worker has taken this run over, so this one stops.")
-            run, attempts = runs.get(connection, hold.run.id), hold.lease.attempts(connection)
-            run = runs.update(connection, run, exceptions=run.exceptions + 1)
-            spent = retries.reason_to_give_up(settings, attempts, run.exceptions, run.retry_until, now())
-            delay, running, gave_up = (
-                retries.backoff_after(settings, attempts),
-                run.status == Status.RUNNING,
-                False,
-            )
-            if running and (hopeless or spent):
-                gave_up = entries.stop(
-                    run, Stop(StopCode.ERROR, problem if hopeless else f"{problem} {spent}")
-                )
-            elif running and not run.request_code:
-                runs.update(connection, run, retry_at=now() + timedelta(seconds=delay))
-                problem = f"Attempt {attempts} failed: {problem} The next is in {delay:g} s."
-                entries.say(EventKind.RETRYING, run.id, problem, attempt=attempts, delay=delay)
-            stopped = entries.settle(run.id).status != Status.RUNNING or hopeless or spent or run.request_code
+            recorded, gave_up = _record_failure(hold, entries, problem, hopeless=hopeless)
+        retry = recorded
     except Exception as unrecorded:
         if faults.classify(target.database.dialect, unrecorded) not in faults.PASSING:
             raise
-        unreachable = f"{problem} The failure could not be recorded either. Launch it again to resume."
-    else:
-        if gave_up:
-            tell_of_failure(hold.launch, hold.backfill, error)
-        if isinstance(error, Refused) and not isinstance(error, Unreachable):
-            raise InvalidBackfill(str(error), summary_of(hold.launch, run.id))
-        if not running:
-            raise BackfillError(problem, summary_of(hold.launch, run.id))
-        if not stopped:
-            raise AttemptFailed(problem, delay)
-        return
-    raise Unreachable(unreachable)
+        gave_up = False
+    if gave_up:
+        tell_of_failure(hold.launch, hold.backfill, error)
+    if hopeless and isinstance(error, Refused):
+        raise InvalidBackfill(str(error), summary_of(hold.launch, hold.run.id))
+    if hold.run.status != Status.RUNNING:
+        raise BackfillError(problem, summary_of(hold.launch, hold.run.id))
+    if retry:
+        raise retry
+
+
+def _record_failure(
+    hold: Hold, entries: Journal, problem: str, *, hopeless: bool
+) -> tuple[AttemptFailed | None, bool]:
+    """The retry that is allowed, if any, and whether this was the attempt that failed the run."""
+    connection = entries.connection
+    if not hold.lease.release(connection):
+        raise Deposed
+    run, attempts = runs.get(connection, hold.run.id), hold.lease.attempts(connection)
+    run = runs.update(connection, run, exceptions=run.exceptions + 1)
+    spent = retries.reason_to_give_up(hold.settings, attempts, run.exceptions, run.retry_until, now())
+    if run.status == Status.RUNNING and (hopeless or spent):
+        return None, entries.stop(run, Stop(StopCode.ERROR, problem if hopeless else f"{problem} {spent}"))
+    if run.status != Status.RUNNING or run.request_code:
+        entries.settle(run.id)
+        return None, False
+    delay = retries.backoff_after(hold.settings, attempts)
+    runs.update(connection, run, retry_at=now() + timedelta(seconds=delay))
+    message = f"Attempt {attempts} failed: {problem} The next is in {delay:g} s."
+    entries.say(EventKind.RETRYING, run.id, message, attempt=attempts, delay=delay)
+    return AttemptFailed(message, delay), False
 
 
 def tell_of_failure(launch: Launch, backfill: Backfill, error: BaseException) -> None:

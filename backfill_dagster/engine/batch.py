@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, BatchBackfill, overrides
-from backfill_dagster.database import faults, keys
+from backfill_dagster.database import faults
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.sentry import Sentry
@@ -67,9 +67,10 @@ def run_batch(worker: Worker, attempt: Attempt) -> Committed:
             outcome = work_on(worker.backfill, worker.sentry, window, worker.writer, attempt.patience)
 
         failed = [worker.failure(identity, error) for identity, error in outcome.failed.items()]
-        resolved, attempts = failures.clear(connection, worker.run.id, list(map(keys.digest, window.retried)))
+        resolved = [identity for identity in window.retried if identity not in outcome.failed]
         tally = Tally(batches=int(outcome.rows > 0), processed=outcome.processed, changed=outcome.changed)
-        tally += resolved + failures.record(connection, worker.run.id, failed, attempts)
+        tally += failures.clear(connection, worker.run.id, resolved)
+        tally += failures.record(connection, worker.run.id, failed)
         worker.close(checkpoint, tally, window.upper, finished=window.last)
         mark = worker.database.dialect.other_writers_mark(connection)
         reached_commit.append(True)

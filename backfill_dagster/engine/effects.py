@@ -16,6 +16,7 @@ from backfill_dagster.database import faults, keys
 from backfill_dagster.database.changes import EarlierRowFailed, changes_for
 from backfill_dagster.database.connect import roll_back
 from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession, batch_session
@@ -23,7 +24,6 @@ from backfill_dagster.database.windows import Window
 from backfill_dagster.database.writeback import Write
 from backfill_dagster.engine.batch import Attempt, Committed, batch_hook
 from backfill_dagster.engine.busy import persistently
-from backfill_dagster.engine.watchdog import BatchTimeout
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.errors import NotPerformed
 from backfill_dagster.state import failures
@@ -63,7 +63,7 @@ class EffectBatches:
             if identity in claimed and (claimed[identity] or not self._backfill.idempotent):
                 passed.append(identity)
                 continue
-            if not self._claim(identity, key, passed, claimed):
+            if not persistently(worker.database, partial(self._claim, identity, key, passed, claimed)):
                 return Committed(stopped=True)
             passed = []
             if self._after_row(self._perform(window, identity)):
@@ -72,7 +72,7 @@ class EffectBatches:
         with worker.transaction(self._limits):
             checkpoint = worker.lease.open(self._connection)
             gone = [identity for identity in window.retried if identity not in rows]
-            tally = Tally(batches=int(bool(rows))) + self._pass_over(passed, claimed) + self._clear(gone)[0]
+            tally = Tally(batches=int(bool(rows))) + self._pass_over(passed, claimed) + self._clear(gone)
             self._hook("after_batch")
             worker.close(checkpoint, tally, window.upper, finished=window.last)
         return Committed(tally, rows=len(rows), seconds=time.monotonic() - started, last=window.last)
@@ -88,41 +88,35 @@ class EffectBatches:
             self._backfill.session = session
             batch_hook(self._backfill, session, name)
 
-    def _clear(self, identities: list[KeyValue]) -> tuple[Tally, dict[str, int]]:
-        return failures.clear(self._connection, self._worker.run.id, list(map(keys.digest, identities)))
+    def _clear(self, identities: list[KeyValue]) -> Tally:
+        return failures.clear(self._connection, self._worker.run.id, identities)
 
     def _pass_over(self, passed: list[KeyValue], claimed: dict[KeyValue, bool]) -> Tally:
         """Count rows that are in the ledger already. One that is in doubt there is in doubt here too."""
+        confirmed = [identity for identity in passed if claimed[identity]]
         doubts = [
             Failure(identity, EARLIER_DOUBT, in_doubt=True) for identity in passed if not claimed[identity]
         ]
-        tally = (
-            Tally(skipped=len(passed) - len(doubts)) + self._clear(passed if self._worker.retrying else [])[0]
-        )
+        tally = Tally(skipped=len(confirmed)) + self._clear(confirmed if self._worker.retrying else [])
         return tally + failures.record(self._connection, self._worker.run.id, doubts)
 
     def _claim(
         self, identity: KeyValue, key: KeyValue, passed: list[KeyValue], claimed: dict[KeyValue, bool]
     ) -> bool:
-        worker, connection = self._worker, self._connection
+        worker, connection, digest = self._worker, self._connection, keys.digest(identity)
+        self._claimed_before = identity in claimed
         with worker.transaction(self._limits):
             checkpoint = worker.lease.open(connection)
+            if checkpoint.performing == digest:  # an earlier try committed, and its answer was lost
+                return True
             if worker.ends_here(checkpoint):
                 return False
-            self._claimed_before = identity in claimed
             if not self._claimed_before:
                 self._ledger.claim(connection, identity)
-            tally, self._attempts = self._clear([identity] if worker.retrying else [])
-            tally += self._pass_over(passed, claimed)
-            tally += failures.record(
-                connection, worker.run.id, [Failure(identity, CLAIMED, in_doubt=True)], self._attempts
-            )
+            tally = self._pass_over(passed, claimed)
+            tally += failures.record(connection, worker.run.id, [Failure(identity, CLAIMED, in_doubt=True)])
             worker.close(
-                checkpoint,
-                tally,
-                None if worker.retrying else key,
-                finished=False,
-                performing=keys.digest(identity),
+                checkpoint, tally, None if worker.retrying else key, finished=False, performing=digest
             )
         return True
 
@@ -226,7 +220,7 @@ class EffectBatches:
             self._ledger.confirm(self._connection, identity)
         elif not (self._claimed_before or (failure and failure.in_doubt)):
             self._ledger.release(self._connection, identity)
-        tally = done + self._clear([identity])[0]
-        tally += failures.record(self._connection, worker.run.id, failed, self._attempts)
+        tally = done + self._clear([] if failure else [identity])
+        tally += failures.record(self._connection, worker.run.id, failed, new_attempt=False)
         worker.close(opened, tally, None, finished=False, performing=None)
         return Committed(done, failed, rows=done.processed + len(failed))

@@ -12,7 +12,8 @@ from backfill_dagster.engine.journal import journal
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.steps import finish, work
-from backfill_dagster.status import Status, Summary
+from backfill_dagster.state import runs
+from backfill_dagster.status import Status, Stop, Summary
 
 
 def execute(launch: Launch) -> Summary:
@@ -33,14 +34,20 @@ def with_retries(launch: Launch, step: Callable[[], Summary]) -> Summary:
         try:
             return step()
         except AttemptFailed as failure:
-            _back_off(launch, failure.delay)
+            back_off(launch, failure.delay)
 
 
-def _back_off(launch: Launch, seconds: float) -> None:
+def back_off(launch: Launch, seconds: float) -> None:
     until = time.monotonic() + seconds
     while (left := until - time.monotonic()) > 0 and run_of(launch).status == Status.RUNNING:
         if stop := launch.interruption():
-            with journal(launch.target) as entries:
-                entries.stop(run_of(launch), stop)
+            stop_run(launch, stop)
             return
         time.sleep(min(left, 0.25))
+
+
+def stop_run(launch: Launch, stop: Stop) -> None:
+    """For an interruption that came while no batch was there to obey it."""
+    run = run_of(launch)
+    with journal(launch.target) as entries:
+        entries.stop(runs.get(entries.connection, run.id), stop)

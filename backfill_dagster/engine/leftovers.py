@@ -153,16 +153,18 @@ def _settle(target: Target, actor: str, labels: Sequence[str], verb: str) -> int
 def _settle_rows(entries: Journal, run: Run, rows: dict[KeyValue, int], actor: str, verb: str) -> None:
     connection, ledger = entries.connection, Ledger(run, getattr(entries.target.cls, "ledger_scope", ""))
     tally.adjust(connection, run.id, Tally())  # waits for a batch that may be retrying these rows
-    moved, attempts = failures.clear(connection, run.id, list(map(keys.digest, rows)))
-    for identity in rows if verb != "forgot" else ():
-        (ledger.confirm if verb == "confirmed" else ledger.release)(connection, identity)
-    if verb == "confirmed":
-        moved += Tally(processed=len(attempts))
+    listed = list(failures.attempts_of(connection, run.id, list(rows)))
     if verb == "released":
         released = [
-            Failure(identity, f"Released by {actor}: the effect did not happen.") for identity in rows
+            Failure(identity, f"Released by {actor}: the effect did not happen.") for identity in listed
         ]
-        moved += failures.record(connection, run.id, released, {key: n - 1 for key, n in attempts.items()})
+        moved = failures.record(connection, run.id, released, new_attempt=False)
+    else:
+        moved = failures.clear(connection, run.id, listed) + Tally(
+            processed=len(listed) * (verb == "confirmed")
+        )
+    for identity in listed if verb != "forgot" else ():
+        (ledger.confirm if verb == "confirmed" else ledger.release)(connection, identity)
     tally.adjust(connection, run.id, moved)
     shown = ", ".join(map(keys.label, islice(rows, 10))) + (", …" if len(rows) > 10 else "")
     entries.say(EventKind.REQUESTED, run.id, scrub(f"{actor} {verb} {len(rows):,} row(s): {shown}."), actor)

@@ -140,4 +140,4 @@ class Pacer:
             # The shards of a run see the same lag, and one of them saying so is enough.
             if not (said and said[0].data["state"] == state and now() - said[0].at < timedelta(seconds=30)):
                 data = {"state": state, "lag_seconds": self.reading.lag, "batch_size": pace.size}
-                entries.say(EventKind.THROTTLE, self._worker.run.id, pace.sentence, **data)
+                entries.say(EventKind.THROTTLE, self._worker.run.id, pace.sentence, None, **data)

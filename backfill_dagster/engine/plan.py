@@ -9,6 +9,7 @@ from typing import Any
 from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database import counting, windows
 from backfill_dagster.database.collection import Collection
+from backfill_dagster.database.index_check import index_warning
 from backfill_dagster.database.session import run_hook
 from backfill_dagster.engine.admission import Existing, Start, admit
 from backfill_dagster.engine.journal import HOOK_LIMITS, Journal, journal
@@ -62,7 +63,7 @@ def refuse_changed_walk(target: Target, run: Run, collection: Collection) -> Non
     if run.signature != collection.signature:
         raise Refused(
             f"Run {run.id} of {target.scope} was walking {run.signature}, and the class now walks "
-            f"{collection.signature}, so its cursor has no meaning. Restore the table and key, or start again "
+            f"{collection.signature}, so its cursor has no meaning. Restore those, or start again "
             f"from the first row with {target.scope.command('run', '--fresh')}."
         )
 
@@ -76,10 +77,7 @@ def _plan(launch: Launch) -> Plan:
     """Do the slow reading first, and decide again under the lock. A lost race starts over."""
     while True:
         decision = decide(launch)
-        if isinstance(decision, Start):
-            planned = _start(launch, decision)
-        else:
-            planned = _take_up(launch, decision)
+        planned = _start(launch, decision) if isinstance(decision, Start) else _take_up(launch, decision)
         if planned:
             return planned
 
@@ -93,6 +91,7 @@ def _start(launch: Launch, start: Start) -> Plan | None:
     found = survey(target, backfill, collection, settings)
     refuse_objections(found.objections, force=settings.force)
     cuts = counting.split(database, collection, found.count.rows, settings.shards)
+    slow_walk = index_warning(database, collection, found.count.rows)
     migrations.migrate(database)
     if target.siblings:
         here = {sibling.scope.tenant for sibling in target.siblings if _lives_with(sibling, target)}
@@ -107,7 +106,7 @@ def _start(launch: Launch, start: Start) -> Plan | None:
         if again.replaces:
             entries.stop(again.replaces, Stop(StopCode.CANCELLED, "A fresh run replaced it.", launch.actor))
         if overrides(backfill, "before_run"):
-            with session_on(backfill, database, connection) as session:
+            with session_on(backfill, database, connection, ddl=True) as session:
                 run_hook(session, backfill.before_run)
         last = windows.last_key(connection, collection)
         run = runs.create(
@@ -126,6 +125,8 @@ def _start(launch: Launch, start: Start) -> Plan | None:
         about, forced = "" if found.count.exact else "about ", " (forced)" if found.objections else ""
         message = f"Started run {run.id} over {about}{found.count.rows:,} rows{forced}."
         entries.say(EventKind.STARTED, run.id, message, launch.actor, total=found.count.rows)
+        if slow_walk:
+            entries.say(EventKind.NOTE, run.id, slow_walk)
         for name, ids in found.unmatched_ids.items():
             listed = ", ".join(ids[:20]) + (", …" if len(ids) > 20 else "")
             entries.say(EventKind.NOTE, run.id, f"{len(ids):,} of `{name}` matched no row: {listed}.")

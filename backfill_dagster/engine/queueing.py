@@ -81,6 +81,13 @@ def enqueue(launch: Launch, action: Action = "run") -> Request:
         return queue.add(entries.connection, scope, action, launch.request_id, **asker, **wanted)
 
 
+def acknowledge(launch: Launch) -> None:
+    """Record that the launch serves its request, where it does not `plan`."""
+    if launch.request_id:
+        with journal(launch.target) as entries:
+            queue.picked_up(entries.connection, launch.request_id, launch.id, None)
+
+
 def _is_waiting(launch: Launch) -> bool:
     database = launch.target.database
     if not migrations.has_state(database):

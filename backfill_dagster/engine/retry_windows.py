@@ -24,7 +24,8 @@ class RetryWindows:
         self._waiting = _in_key_order(list(due))
 
     def after(self, connection: sa.Connection, cursor: KeyValue | None, size: int) -> Window:
-        size, chosen = min(size, MOST_KEYS), []
+        size = min(size, MOST_KEYS)
+        chosen: list[KeyValue] = []
         while self._waiting and not chosen:
             head = self._waiting[:size]
             stored = failures.attempts_of(connection, self._run_id, head)

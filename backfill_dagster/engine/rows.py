@@ -61,7 +61,8 @@ class RowWork:
         session = self._session
         self._loaded = self._loaded or self._load(part)
         self._changes = changes = changes_for(session, self._collection, self._writer)
-        self._touched = self._collection.loads_others or len(session.identity_map) > len(self._loaded)
+        walked_objects = len(self._loaded) if self._collection.selects_objects else 0
+        self._touched = self._collection.loads_others or len(session.identity_map) > walked_objects
         self._wrote = session.reached_others = False
         session.flush_error = self._sentry.error = None
         savepoint = session.begin_nested()  # sent only once something needs it
@@ -69,7 +70,7 @@ class RowWork:
         handled, failed, position = 0, {}, 0
         try:
             with self._sentry.watch():
-                for position, identity in enumerate(part):
+                for position, identity in enumerate(part):  # noqa: B007  # read after an error
                     row = self._fresh(identity) if self._wrote else self._loaded.get(identity)
                     if row is None:
                         continue  # it has stopped matching
@@ -147,7 +148,8 @@ class RowWork:
         return self._load([identity]).get(identity)
 
     def _load(self, part: Part) -> dict[KeyValue, Any]:
-        collection, loaded = self._collection, {}
+        collection = self._collection
+        loaded: dict[KeyValue, Any] = {}
         for among in collection.identity.among(part):
             loaded |= collection.load(self._session, collection.locking(self._window.rows.where(among)))
         return loaded

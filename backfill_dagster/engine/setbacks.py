@@ -33,11 +33,7 @@ class Setbacks:
             )
             return 0
         if isinstance(error, WindowFailed):
-            if self._narrow(attempt):
-                return 0
-            if attempt.only_row is None or self.blamed:
-                raise error.error
-            self.blamed = attempt.only_row, error.error
+            self._find_bad_row(error.error, attempt)
             return 0
         fault = faults.classify(self._worker.database.dialect, error)
         if fault is Fault.LOCKED:
@@ -55,6 +51,12 @@ class Setbacks:
             raise error
         return delay
 
+    def _find_bad_row(self, error: BaseException, attempt: Attempt) -> None:
+        if not self._narrow(attempt):
+            if attempt.only_row is None or self.blamed:
+                raise error
+            self.blamed = attempt.only_row, error
+
     def _narrow(self, attempt: Attempt, by: int = 2) -> bool:
         size = attempt.window.size if attempt.window else 1
         if size > 1:
@@ -71,8 +73,8 @@ class Setbacks:
             held = f"Row {keys.label(attempt.only_row)} of" if attempt.only_row else "The whole of"
             return Stop(
                 StopCode.LOCK_TIMEOUT,
-                f"{held} {self._worker.collection.table.name}, or something that it needs, stayed locked by another "
-                f"transaction for {waited:.1f} s (`lock_timeout` is {settings.lock_timeout:g} s).",
+                f"{held} {self._worker.collection.table.name}, or something that it needs, stayed locked "
+                f"by another transaction for {waited:.1f} s (`lock_timeout` is {settings.lock_timeout:g} s).",
             )
         # Longer each time: a short wait obeys requests sooner, and a long one reaches the head of the queue.
         longest = min(settings.lock_timeout - waited, settings.statement_timeout * 0.9)

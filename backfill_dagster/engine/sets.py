@@ -44,7 +44,8 @@ class WindowBatch:
         return list(self._keys)
 
     def rows(self) -> list[Any]:
-        collection, rows = self._collection, []
+        collection = self._collection
+        rows: list[Any] = []
         for among in collection.identity.among(self._pin()):
             select = collection.unfiltered.where(among).order_by(*collection.key.columns)
             rows += collection.load(self._session, select).values()
@@ -110,7 +111,7 @@ class WindowBatch:
             select = self._window.identities.add_columns(*(column.label(None) for column in identity.columns))
             with self._sentry.watch(on=False):
                 rows = self._connection.execute(self._collection.locking(select))
-                found = {row[:width]: row[width:] if width > 1 else row[1] for row in rows}
+                found = {row[:width]: row[width:] if width > 1 else row[-1] for row in rows}
             self._identities, self._keys = list(found), list(found.values())
             self._outcome.processed, self._outcome.load = len(found), len(found) * width / MOST_KEYS
             if found and (statement := self._held_back) is not None:

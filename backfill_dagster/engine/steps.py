@@ -115,7 +115,7 @@ def _conclude(hold: Hold) -> Stop | None:
             and hold.lease.note(connection, performing=None)
         ):
             if overrides(backfill, "after_run"):
-                with session_on(backfill, target.database, connection) as session:
+                with session_on(backfill, target.database, connection, ddl=True) as session:
                     run_hook(session, backfill.after_run)
             runs.change_status(connection, run, Status.COMPLETED)
             summary = entries.summary(run.id)

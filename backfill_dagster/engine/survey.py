@@ -60,12 +60,12 @@ def standing_objections(target: Target, backfill: Backfill) -> list[Objection]:
     reasons = []
     if _inside_migration():
         reasons.append(
-            "A backfill cannot run inside an Alembic migration, whose transaction and locks would last until it "
-            "ends. Run it between two deploys, and call `require_done` in the later migration."
+            "A backfill cannot run inside an Alembic migration, whose transaction and locks would last "
+            "until it ends. Run it between two deploys, and call `require_done` in the later migration."
         )
     for earlier in target.cls.after:
         if unfinished := unfinished_work(earlier, target.deployment, target.tenant):
-            reasons.append(f"{target.scope} runs after {earlier.name}, which is not done. {unfinished[0]}")
+            reasons += [f"{target.scope} runs after {earlier.name}, which is not done. {unfinished[0]}"]
     if overrides(backfill, "guard"):
         with refusing_errors(target.database, f"The guard of {target.scope}", target.secrets):
             answer = ask(backfill, target.database, "guard")

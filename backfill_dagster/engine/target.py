@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any, Protocol
 
 import sqlalchemy as sa
@@ -51,6 +50,18 @@ class Deployment:
         return self.databases.get(self.url)
 
 
+class _Resources:
+    """Looks each one up when it is used, since outside a Dagster run that is what builds it."""
+
+    def __init__(self, resources: Mapping[str, Any]) -> None:
+        self._resources = resources
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._resources:
+            raise AttributeError(f"there is no resource {name!r}; add it to `required_resource_keys`")
+        return self._resources[name]
+
+
 class Target:
     def __init__(self, cls: type[Backfill], deployment: Deployment, tenant: Any = None) -> None:
         """`tenant` is a value that `tenants()` gave. Use `open_target` for one that a person typed."""
@@ -80,7 +91,7 @@ class Target:
                 text for text in parameters.secret_values(backfill.params) if text not in self.secrets
             ]
         backfill.tenant = self.tenant
-        backfill.resources = SimpleNamespace(**self.deployment.resources)
+        backfill.resources = _Resources(self.deployment.resources)
         backfill.log = ScrubbedLog(self.deployment.log, self.secrets)  # type: ignore[assignment]
         return backfill
 
@@ -102,11 +113,14 @@ class Target:
 
 
 @contextmanager
-def session_on(backfill: Backfill, database: Database, connection: sa.Connection) -> Iterator[BatchSession]:
+def session_on(
+    backfill: Backfill, database: Database, connection: sa.Connection, *, ddl: bool = False
+) -> Iterator[BatchSession]:
     """Give the backfill a session in the connection's transaction, for a hook outside any batch."""
     sentry = Sentry(connection, database.dialect)
-    sentry.reset(in_transaction=not database.dialect.rolled_back_unseen(connection))
-    sentry.allow_ddl = sentry.in_transaction
+    sentry.allow_ddl = ddl
+    if database.dialect.rolled_back_unseen(connection):
+        connection.exec_driver_sql("BEGIN")  # so that a hook that should only read cannot commit a write
     with batch_session(sentry) as session:
         backfill.session = session
         yield session

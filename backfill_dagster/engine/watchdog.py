@@ -11,17 +11,11 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from backfill_dagster.database.connect import Database
+from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.sentry import Sentry
 
 TICK = 0.1
 GRACE = 0.5  # for the server's own timeout, or a cancelled statement, to take effect
-
-
-class BatchTimeout(BaseException):
-    """Not an Exception, so that a handler's own `except` does not swallow it."""
-
-    def __str__(self) -> str:
-        return "a batch ran for longer than `timeout`, and was cut off"
 
 
 class Watchdog:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -38,43 +37,41 @@ class FailedRow:
 
 
 def record(
-    connection: sa.Connection,
-    run_id: str,
-    failed: Sequence[Failure],
-    attempts: Mapping[str, int] | None = None,
+    connection: sa.Connection, run_id: str, failed: Sequence[Failure], *, new_attempt: bool = True
 ) -> Tally:
+    """List these rows, in place of any entries that they have already."""
     if not failed:
         return Tally()
+    identities = [failure.identity for failure in failed]
+    attempts = attempts_of(connection, run_id, identities)
+    replaced = clear(connection, run_id, list(attempts))
     rows = [
         {
             "run_id": run_id,
-            "key_digest": (digest := keys.digest(failure.identity)),
+            "key_digest": keys.digest(failure.identity),
             "row_key": keys.encode(failure.identity),
             "label": scrub(keys.label(failure.identity)),
             "in_doubt": failure.in_doubt,
             "error": failure.error,
             "trace": failure.trace,
-            "attempts": (attempts or {}).get(digest, 0) + 1,
+            "attempts": attempts.get(failure.identity, 0) + new_attempt,
             "failed_at": now(),
         }
         for failure in failed
     ]
     connection.execute(failures.insert(), rows)
     in_doubt = sum(failure.in_doubt for failure in failed)
-    return Tally(failed=len(failed) - in_doubt, in_doubt=in_doubt)
+    return replaced + Tally(failed=len(failed) - in_doubt, in_doubt=in_doubt)
 
 
-def clear(connection: sa.Connection, run_id: str, digests: Sequence[str]) -> tuple[Tally, dict[str, int]]:
-    """Drop these rows from the list. Also returns how often each had been tried."""
-    removed: list[sa.Row[Any]] = []
-    for chunk in chunks(digests):
+def clear(connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]) -> Tally:
+    """Drop these rows from the list, where they are on it."""
+    removed: list[bool] = []
+    for chunk in chunks(list(map(keys.digest, identities))):
         named = sa.and_(failures.c.run_id == run_id, failures.c.key_digest.in_(chunk))
-        found = sa.select(failures.c.key_digest, failures.c.attempts, failures.c.in_doubt).where(named)
-        if rows := connection.execute(found).all():
-            connection.execute(failures.delete().where(named))
-            removed += rows
-    in_doubt = sum(row.in_doubt for row in removed)
-    return Tally(failed=in_doubt - len(removed), in_doubt=-in_doubt), {row[0]: row[1] for row in removed}
+        removed += connection.scalars(sa.select(failures.c.in_doubt).where(named))
+        connection.execute(failures.delete().where(named))
+    return Tally(failed=-removed.count(False), in_doubt=-removed.count(True))
 
 
 def matching(run_id: str, *, in_doubt: bool) -> sa.ColumnElement[bool]:
@@ -100,8 +97,9 @@ def attempts_of(
     by_digest = {keys.digest(identity): identity for identity in identities}
     select = sa.select(failures.c.key_digest, failures.c.attempts).where(failures.c.run_id == run_id)
     return {
-        by_digest[row[0]]: row[1]
-        for row in connection.execute(select.where(failures.c.key_digest.in_(by_digest)))
+        by_digest[digest]: attempts
+        for chunk in chunks(list(by_digest))
+        for digest, attempts in connection.execute(select.where(failures.c.key_digest.in_(chunk)))
     }
 
 

@@ -21,6 +21,11 @@ from backfill_dagster.state.tally import Tally
 class Deposed(Refused):
     """Another worker has taken the shard."""
 
+    def __init__(self) -> None:
+        super().__init__(
+            "This worker was taken for dead and has lost the run, so it stops. Nothing was repeated."
+        )
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -70,7 +75,7 @@ class Lease:
             connection.execute(self._open)
             row = connection.execute(self._read).first()
         if row is None:
-            raise Deposed("Another worker has taken this run over, so this one stops. Nothing was repeated.")
+            raise Deposed
         cursor, finished, sequence, performing, request = row
         return Checkpoint(cursor and keys.decode(cursor), finished, sequence, performing, request is not None)
 

@@ -36,9 +36,11 @@ def is_alive(database: Database, shard: Shard) -> bool:
     path = database.dialect.lock_file(shard.worker)
     if path is None:
         return bool(shard.seconds_left and shard.seconds_left > 0)
+    if not path.exists():
+        return False
     try:
         # The short wait outlasts another process that is asking the same question.
-        with filelock.FileLock(path, timeout=0.02) if path.exists() else suppress():
+        with filelock.FileLock(path, timeout=0.02):
             return False
     except filelock.Timeout:
         return True

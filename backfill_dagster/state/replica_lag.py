@@ -97,4 +97,4 @@ class LagGauge:
 def measured_lag() -> float | None:
     """The lag of the run that is asking."""
     gauge = current_gauge.get()
-    return gauge and gauge.read()
+    return gauge.read() if gauge else None

@@ -140,7 +140,9 @@ def change_status(
 
 
 def standing_request(run: Run) -> Stop | None:
-    return run.request_code and Stop(StopCode(run.request_code), run.request_reason, run.requested_by)  # type: ignore[no-any-return]
+    return (
+        Stop(StopCode(run.request_code), run.request_reason, run.requested_by) if run.request_code else None
+    )
 
 
 def request_stop(connection: sa.Connection, run: Run, stop: Stop) -> bool:

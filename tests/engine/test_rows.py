@@ -402,3 +402,32 @@ def test_a_run_with_rows_left_over_raises_with_its_summary(url, table):
     with pytest.raises(BackfillError, match="backfill retry-failed bump") as raised:
         run_backfill(BumpRows, url)
     assert raised.value.summary.failed == 1
+
+
+@pytest.mark.parametrize("base", ROW_KINDS)
+def test_an_object_from_before_batch_stays_attached(base, url, table):
+    class Marks(base):
+        def before_batch(self):
+            self.note = self.session.get(Note, 1)
+
+        def process(self, row):
+            self.note.text = f"saw {row.id}"
+            if row.id == 3:
+                raise ValueError
+
+    table.fill(3)
+    table.execute(notes.insert().values(id=1, item_id=1))
+    assert run(Marks, url).failed == 1
+    assert table.execute("SELECT text FROM notes") == [("saw 2",)]
+
+
+def test_a_hook_that_only_reads_cannot_commit_a_write(url, table):
+    class Meddles(BumpRows):
+        def guard(self):
+            self.session.execute(items.update().values(n=500))
+
+        verify = guard
+
+    table.fill(2)
+    assert run(Meddles, url).done
+    assert table.column() == [1, 1]

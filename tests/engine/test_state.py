@@ -1,0 +1,80 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from backfill_dagster import Refused, include_name, run_backfill
+from backfill_dagster.database.connect import Databases, dialect_for
+from backfill_dagster.state import migrations, tables
+from tests.support import engine_for
+from tests.support.items import Base, BumpRows, Items
+
+
+def migrate(url):
+    with Databases() as databases:
+        return migrations.migrate(databases.get(url))
+
+
+def differences(engine, metadata, **options):
+    with engine.connect() as connection:
+        return compare_metadata(MigrationContext.configure(connection, opts=options), metadata)
+
+
+def test_racing_migrations_build_the_declared_schema_once(url, engine):
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(migrate, [url] * 4)) == [[], [], [], [1]]
+    assert differences(engine, tables.metadata) == []
+
+
+def test_a_migration_that_was_killed_part_way_runs_again(url, engine):
+    for table in (tables.schema_version, tables.runs):
+        table.create(engine)
+    assert migrate(url) == [1]
+    assert differences(engine, tables.metadata) == []
+
+
+def test_the_sql_script_builds_the_same_schema(url, engine):
+    with engine.begin() as connection:
+        for statement in filter(str.strip, migrations.as_sql(dialect_for(url)).split(";")):
+            connection.exec_driver_sql(statement)
+    assert (migrate(url), differences(engine, tables.metadata)) == ([], [])
+
+
+def test_a_newer_schema_is_refused(url, table):
+    migrate(url)
+    table.execute(tables.schema_version.insert().values(version=migrations.VERSION + 1))
+    with pytest.raises(Refused, match="Upgrade backfill-dagster"):
+        run_backfill(BumpRows, url)
+
+
+def test_the_filter_keeps_autogenerate_off_our_tables(url, engine, table):
+    migrate(url)
+    assert differences(engine, Base.metadata) != []
+    assert differences(engine, Base.metadata, include_name=include_name) == []
+
+
+def test_a_role_without_ddl_rights_is_told_to_migrate_and_then_works(server_url, server):
+    table, address = Items(engine_for(server_url, poolclass=sa.NullPool)), sa.make_url(server_url)
+    if address.port != sa.make_url(server.direct_url(server_url)).port:
+        pytest.skip("The pooler knows only one role.")
+    table.fill(2)
+    role, rights = f"app_{address.database}"[:30], "SELECT, INSERT, UPDATE, DELETE"
+    if server_url.startswith("mysql"):
+        table.execute(f"CREATE USER {role} IDENTIFIED BY 'pw'")
+        grants = [f"GRANT {rights} ON {address.database}.* TO {role}"]
+    else:
+        table.execute(f"CREATE ROLE {role} LOGIN PASSWORD 'pw'")
+        grants = [
+            f"GRANT {what} IN SCHEMA public TO {role}"
+            for what in (f"{rights} ON ALL TABLES", "USAGE ON ALL SEQUENCES")
+        ]
+    limited = address.set(username=role, password="pw")
+    table.execute(grants[0])
+    with pytest.raises(Refused, match="backfill migrate --sql"):
+        run_backfill(BumpRows, limited)
+    migrate(server_url)
+    for grant in grants:
+        table.execute(grant)
+    assert run_backfill(BumpRows, limited).done
