@@ -1,0 +1,4 @@
+from backfill_dagster.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="backfill")

@@ -1,0 +1,86 @@
+"""The commands that look after a deployment: migrate, prune, doctor and console."""
+
+from __future__ import annotations
+
+import click
+
+from backfill_dagster.cli import text
+from backfill_dagster.cli.location import Location
+from backfill_dagster.cli.reporting import Report, explaining_errors, reports
+from backfill_dagster.console import serve
+from backfill_dagster.database.connect import dialect_for
+from backfill_dagster.engine import control
+from backfill_dagster.errors import Refused
+from backfill_dagster.state import migrations
+
+KEPT_HOURS = 90 * 24
+CENTURY_HOURS = 100 * 365 * 24
+
+
+@click.command()
+@click.option("--sql", is_flag=True, help="Print the statements, without connecting, for someone to apply.")
+@reports
+def migrate(sql: bool) -> Report:
+    """Create or upgrade the state tables."""
+    location = Location()
+    if sql:
+        script = migrations.as_sql(dialect_for(location.deployment.url))
+        return Report({"sql": script}, script.rstrip())
+    groups = control.by_database(location.matching(None, None)) or {location.deployment.database: []}
+    results = []
+    for database, targets in groups.items():
+        try:
+            if isinstance(database, Refused):
+                raise database
+            results.append({"database": str(database), "applied": migrations.migrate(database)})
+        except Refused as refusal:
+            location.leave_out(targets[0].scope if targets else database, refusal)
+    shown = (
+        f"{result['database']} is {'now' if result['applied'] else 'already'} up to date."
+        for result in results
+    )
+    return Report(results, text.lines(shown), not location.problems)
+
+
+@click.command()
+@click.option(
+    "--hours",
+    type=click.IntRange(0, CENTURY_HOURS),
+    default=KEPT_HOURS,
+    metavar="N",
+    help=f"Keep this many hours. Default: {KEPT_HOURS}, which is 90 days.",
+)
+@reports
+def prune(hours: int) -> Report:
+    """Delete old events and answered requests."""
+    location = Location()
+    deleted = control.prune(location.narrowed(location.matching(None, None), lambda _: True), hours)
+    sentence = f"Deleted {text.counted(deleted, 'record')} older than {text.counted(hours, 'hour')}."
+    return Report({"deleted": deleted}, sentence, not location.problems)
+
+
+@click.command()
+@click.argument("name", required=False)
+@reports
+def doctor(name: str | None) -> Report:
+    """Check connections, rights, keys, plans and replicas."""
+    from backfill_dagster.dry_run.doctor import examine
+
+    location = Location()
+    classes = [location.catalog.get(name)] if name is not None else list(location.catalog.backfills.values())
+    findings = examine(classes, location.deployment)
+    return Report(
+        findings,
+        text.table(["Result", "Subject", "Finding"], [(f.level, f.subject, f.message) for f in findings]),
+        all(finding.level != "problem" for finding in findings),
+    )
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8400, show_default=True, help="Its port.")
+@click.option("--dagster-url", default="http://127.0.0.1:3000", show_default=True, help="For links to runs.")
+def console(host: str, port: int, dagster_url: str) -> None:
+    """Serve the dashboard and the operator panel."""
+    with explaining_errors():
+        serve(Location().catalog, host, port, dagster_url)

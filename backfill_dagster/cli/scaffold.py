@@ -1,0 +1,108 @@
+"""The commands that write code: init and new. Neither ever overwrites a file."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import sqlite3
+import tomllib
+from contextlib import closing
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+import click
+
+from backfill_dagster.cli import text, workspace
+from backfill_dagster.cli.reporting import Report, reports
+from backfill_dagster.errors import InvalidInput, Refused
+
+PACKAGE = Path("backfills")
+
+
+@click.command()
+@reports
+def init() -> Report:
+    """Make a code location in this folder, with an example that runs."""
+    if PACKAGE.is_file() or PACKAGE.with_suffix(".py").exists():
+        raise Refused(f"A file here has the name {PACKAGE}, which the package needs. Rename that file.")
+    files = {Path("dagster.yaml"): _template("dagster.yaml")}
+    if not _pyproject_names_a_location():
+        files[workspace.WORKSPACE] = _template("workspace.yaml")
+    # Definitions that exist may point at a real database, where the example does not belong.
+    with_example = not (PACKAGE / "definitions.py").exists()
+    if with_example:
+        files[PACKAGE / "__init__.py"] = b""
+        files[PACKAGE / "example.py"] = _template("example.py.template")
+        files[PACKAGE / "example.db"] = _example_database()
+    files[PACKAGE / "definitions.py"] = _template("definitions.py.template")
+
+    created = [path for path, content in files.items() if _create(path, content)]
+    kept = [path for path in files if path not in created]
+    shown = [*(f"Created {path}" for path in created), *(f"Kept {path} as it is" for path in kept), ""]
+    if workspace.WORKSPACE not in created and workspace.CONVENTIONAL not in workspace.listed():
+        shown.append(
+            f"To see them in Dagster's UI, add the module {workspace.CONVENTIONAL.name} to your code "
+            "locations, or merge its `defs` into your own."
+        )
+    shown.append("Next: backfill run example" if with_example else "Next: backfill list")
+    return Report({"created": created, "kept": kept}, text.lines(shown))
+
+
+@click.command()
+@click.argument("name")
+@click.option(
+    "--kind",
+    type=click.Choice(["row", "batch", "effect"]),
+    default="row",
+    help="Python for each row (the default), SQL for each batch, or work that cannot be rolled back.",
+)
+@reports
+def new(name: str, kind: str) -> Report:
+    """Write a backfill to fill in, beside the definitions."""
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,99}", name) or keyword.iskeyword(name):
+        raise InvalidInput(
+            f"{name!r} cannot name a backfill and its file. Use up to 100 lower-case letters, digits and "
+            "underscores that are no Python keyword, such as user_slugs."
+        )
+    modules = workspace.candidates()
+    module = workspace.CONVENTIONAL if workspace.CONVENTIONAL in modules else modules[0]
+    if module.folder is None:
+        raise InvalidInput(f"The source of {module.name} is not in this folder. Run `backfill init` first.")
+    class_name = name.title().replace("_", "")
+    class_name += "Backfill" if keyword.iskeyword(class_name) else ""
+    source = Template(_template(f"{kind}.py.template").decode()).substitute(name=name, class_name=class_name)
+    path = module.folder / f"{name}.py"
+    if not _create(path, source.encode()):
+        raise Refused(f"{path} exists already. Edit it, or choose another name.")
+    shown = [f"Created {path}", f"Fill it in, then try it with `backfill run {name} --dry-run`."]
+    return Report({"created": [path]}, text.lines(shown))
+
+
+def _template(name: str) -> bytes:
+    return (resources.files("backfill_dagster.cli") / "templates" / name).read_bytes()
+
+
+def _create(path: Path, content: bytes) -> bool:
+    """False if something has that name already."""
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("xb") as file:
+            file.write(content)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise Refused(f"Cannot write {path}: {error.strerror}. Use a folder that you may write to.") from None
+    return True
+
+
+def _example_database() -> bytes:
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.executescript(_template("example.sql").decode())
+        return database.serialize()
+
+
+def _pyproject_names_a_location() -> bool:
+    """Such a project has no use for a workspace.yaml, which could hide its own code from some commands."""
+    path = Path("pyproject.toml")
+    return path.is_file() and bool({"dagster", "dg"} & set(tomllib.loads(path.read_text()).get("tool", {})))

@@ -1,0 +1,72 @@
+"""Which modules may hold the definitions. Nothing is imported to find out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from backfill_dagster.errors import InvalidInput
+
+WORKSPACE = Path("workspace.yaml")
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    root: Path = Path()  # the folder that it is imported from
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its source is, if that is under `root`."""
+        path = self.root.joinpath(*self.name.split("."))
+        if path.is_dir():
+            return path
+        return path.parent if path.with_name(f"{path.name}.py").is_file() else None
+
+
+CONVENTIONAL = Module("backfills.definitions")
+
+
+def candidates() -> list[Module]:
+    """The module given with -m, or else those of workspace.yaml and then the one that `init` makes."""
+    if name := click.get_current_context().find_root().params["module"]:
+        if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+            raise InvalidInput(f"-m takes a module's name, such as {CONVENTIONAL.name}, not {name!r}.")
+        return [Module(name)]
+    found = listed()
+    if CONVENTIONAL in found:
+        return [CONVENTIONAL]
+    found += [CONVENTIONAL] if CONVENTIONAL.folder else []
+    if not found:
+        raise InvalidInput(
+            f"No {WORKSPACE} in this folder names a Python module. Run `backfill init` to make one, "
+            "or name your definitions with `backfill -m MODULE ...`."
+        )
+    return found
+
+
+def listed() -> list[Module]:
+    if not WORKSPACE.exists():
+        return []
+    try:
+        entries = yaml.safe_load(WORKSPACE.read_bytes())["load_from"]
+        return [module for entry in entries or [] for kind in entry if (module := _module(kind, entry[kind]))]
+    except (yaml.YAMLError, OSError, KeyError, TypeError, AttributeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise InvalidInput(
+            f"{WORKSPACE} cannot be read{f' at line {mark.line + 1}' if mark else ''}. It needs a "
+            f"`load_from` list with an entry such as `- python_module: {CONVENTIONAL.name}`."
+        ) from None
+
+
+def _module(kind: str, entry: Any) -> Module | None:
+    field = {"python_module": "module_name", "python_package": "package_name", "python_file": "relative_path"}
+    if kind not in field:
+        return None
+    options = {field[kind]: entry} if isinstance(entry, str) else entry
+    name, root = options[field[kind]], Path(options.get("working_directory") or "")
+    return Module(Path(name).stem, Path(name).parent) if kind == "python_file" else Module(name, root)

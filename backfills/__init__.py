@@ -1,0 +1,1 @@
+"""Worked examples on a demo shop. Fill its tables with `python -m backfills.seed`."""
