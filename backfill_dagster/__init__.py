@@ -17,7 +17,7 @@ from backfill_dagster.state.tables import include_name
 from backfill_dagster.status import Status, StopCode, Summary
 
 if TYPE_CHECKING:
-    from backfill_dagster.orchestration import DatabaseResource, LagMonitor, build_definitions
+    from backfill_dagster.orchestration import DatabaseResource, LagMonitor, build_definitions, run_request
 
 __all__ = [
     "BackfillError",
@@ -42,6 +42,7 @@ __all__ = [
     "include_name",
     "require_done",
     "run_backfill",
+    "run_request",
 ]
 
 

@@ -1,0 +1,75 @@
+"""Builds a code location from backfill classes. Nothing here opens a database."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import dagster as dg
+
+from backfill_dagster.backfill import Backfill, description
+from backfill_dagster.database.health import HealthCheck
+from backfill_dagster.errors import InvalidInput
+from backfill_dagster.events import Subscriber
+from backfill_dagster.orchestration import names
+from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.orchestration.control_job import control_job
+from backfill_dagster.orchestration.discovery import collect
+from backfill_dagster.orchestration.executor import executor_for
+from backfill_dagster.orchestration.notices import Notices
+from backfill_dagster.orchestration.ops import backfill_asset
+from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor
+from backfill_dagster.settings import Settings, checked
+
+
+def build_definitions(
+    backfills: ModuleType | Iterable[type[Backfill]],
+    *,
+    database: DatabaseResource,
+    lag_monitor: LagMonitor | None = None,
+    resources: Mapping[str, Any] | None = None,
+    subscribers: Sequence[Subscriber] = (),
+    notify: Sequence[str] = (),
+    health_checks: Sequence[HealthCheck] = (),
+    executor: dg.ExecutorDefinition | None = None,
+    **default_settings: Any,
+) -> dg.Definitions:
+    """An asset and a job for each backfill in a package or list, with their schedules and the sensor.
+
+    `notify` takes apprise URLs or EnvVars. Any field of `Settings` may be given as a default.
+    """
+    checked(Settings, default_settings, "in build_definitions")
+    if not isinstance(database, DatabaseResource):
+        raise InvalidInput('`database` must be like DatabaseResource(url=dg.EnvVar("DATABASE_URL")).')
+    if not isinstance(lag_monitor, LagMonitor | None):
+        raise InvalidInput("`lag_monitor` must be a LagMonitor, or an instance of a subclass of it.")
+    notices = [Notices([notify] if isinstance(notify, str) else notify)] if notify else []
+    catalog = Catalog(
+        collect(backfills),
+        database,
+        lag_monitor or LagMonitor(),
+        default_settings,
+        [*subscribers, *notices],
+        health_checks,
+        executor,
+    )
+    own = {names.CATALOG: catalog, names.DATABASE: database, names.LAG_MONITOR: catalog.lag_monitor}
+    if taken := own.keys() & (resources or {}).keys():
+        raise InvalidInput(f"The resource key {min(taken)!r} is taken. Give yours another.")
+    jobs = {cls: _job(catalog, cls) for cls in catalog.backfills.values()}
+    return dg.Definitions(
+        assets=[backfill_asset(catalog, cls) for cls in jobs],
+        jobs=[*jobs.values(), control_job(catalog)] if jobs else [],
+        resources={**own, **(resources or {})},
+    )
+
+
+def _job(catalog: Catalog, cls: type[Backfill]) -> Any:
+    return dg.define_asset_job(
+        cls.name,
+        [dg.AssetKey(cls.name)],
+        description=description(cls),
+        executor_def=catalog.executor or executor_for(catalog, cls),
+        tags={names.NAME_TAG: cls.name},
+    )

@@ -1,0 +1,97 @@
+"""The default executor: in process for one shard, and a process for each where there are more."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import dagster as dg
+
+from backfill_dagster.backfill import Backfill
+from backfill_dagster.engine.admission import Start
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.plan import backfill_for, decide
+from backfill_dagster.engine.target import open_target
+from backfill_dagster.orchestration import config, names
+from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.state import liveness, tables
+
+OPTIONS: dict[str, Any] = {"retries": {"enabled": {}}, "max_concurrent": 64}
+
+
+def is_parallel(
+    catalog: Catalog, cls: type[Backfill], tenant: str | None, run_config: Mapping[str, Any]
+) -> bool:
+    """Whether the launch will have several shards to work on at once."""
+    with suppress(Exception), catalog.deployment() as deployment:  # the plan op reports what is wrong
+        given = config.read(cls, catalog.defaults, run_config)
+        target = open_target(cls, deployment, tenant)
+        launch = Launch(target, given.params, given.settings, run_id=given.run_id)
+        if given.retry_failed or launch.choices.dry_run or target.database.dialect.single_writer:
+            return False
+        if isinstance(decision := decide(launch), Start):
+            return launch.settings_for(backfill_for(target, decision)).shards > 1
+        with target.database.reading() as connection:
+            shards = liveness.read_shards(target.database, connection, tables.runs.c.id == decision.run.id)
+        return sum(not shard.finished for shard in shards) > 1
+    return False
+
+
+def executor_for(catalog: Catalog, cls: type[Backfill]) -> dg.ExecutorDefinition:
+    @dg.executor(name="by_shards")
+    def by_shards(context: dg.InitExecutorContext) -> dg.Executor:
+        return _ByShards(catalog, cls, context)
+
+    return by_shards
+
+
+class _ByShards(dg.Executor):
+    def __init__(self, catalog: Catalog, cls: type[Backfill], context: dg.InitExecutorContext) -> None:
+        self._catalog = catalog.among(context.job.get_definition().resource_defs)
+        self._cls, self._context = cls, context
+
+    @property
+    def retries(self) -> Any:
+        return self._build(dg.in_process_executor).retries
+
+    def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
+        run = plan_context.dagster_run
+        if not self._context.instance.is_ephemeral and is_parallel(
+            self._catalog, self._cls, run.tags.get(names.PARTITION_TAG), run.run_config
+        ):
+            with _passing_sigterm_on():
+                yield from self._build(dg.multiprocess_executor).execute(plan_context, execution_plan)
+        else:
+            yield from self._build(dg.in_process_executor).execute(plan_context, execution_plan)
+
+    def _build(self, definition: Any) -> dg.Executor:
+        context = self._context
+        return definition.executor_creation_fn(  # type: ignore[no-any-return]
+            dg.InitExecutorContext(context.job, definition, OPTIONS, context.instance)
+        )
+
+
+@contextmanager
+def _passing_sigterm_on() -> Iterator[None]:
+    """Dagster passes SIGTERM on as Ctrl-C, which would make a deploy look like a person's stop."""
+    previous = signal.getsignal(signal.SIGTERM)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+
+    def handle(number: int, frame: Any) -> None:
+        for child in multiprocessing.active_children():
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, number)  # type: ignore[arg-type]
+        previous(number, frame)
+
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,103 @@
+"""The Dagster resources, and how they and the user's own are read outside a run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar
+
+import dagster as dg
+import pydantic
+
+from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.settings import ThrottleSettings, checked, suggest
+from backfill_dagster.state.replica_lag import measured_lag
+
+Resource = TypeVar("Resource", bound=pydantic.BaseModel)
+
+
+class DatabaseResource(dg.ConfigurableResource):  # type: ignore[type-arg]
+    """The database that backfills change. It also holds their state."""
+
+    url: str = pydantic.Field(description="A PostgreSQL, MySQL or SQLite URL. Use an EnvVar for a password.")
+    production: bool = pydantic.Field(default=False, description="Ask before a launch from a terminal.")
+
+
+class LagMonitor(ThrottleSettings, dg.ConfigurableResource):  # type: ignore[type-arg]
+    """Slows backfills down while replicas lag. Override `lag_seconds` for readings of your own."""
+
+    def __init__(self, **fields: Any) -> None:
+        if unknown := fields.keys() - (known := type(self).model_fields).keys():
+            raise InvalidInput(f"LagMonitor has no setting {min(unknown)!r}. {suggest(min(unknown), known)}")
+        # Dagster can defer only text to the launch, so a limit's EnvVar is read now.
+        limits = {
+            name: from_environment(value)
+            for name, value in fields.items()
+            if name in ThrottleSettings.model_fields and name != "replica_urls"
+        }
+        urls = {"replica_urls": fields.get("replica_urls", [])}
+        settings = checked(ThrottleSettings, self._defaults() | limits | urls, "on the lag monitor")
+        super().__init__(**fields | settings.model_dump(include=set(limits)))
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return {name: cls.model_fields[name].default for name in ThrottleSettings.model_fields}
+
+    def lag_seconds(self) -> float | None:
+        """The lag of the worst replica, or None where there is no signal."""
+        return measured_lag()
+
+    def resolved(self) -> Self:
+        return with_environment(self)
+
+
+def from_environment(value: Any) -> Any:
+    """The value, with each EnvVar in it read."""
+    if isinstance(value, list):
+        return [from_environment(item) for item in value]
+    if not hasattr(value, "env_var_name"):
+        return value
+    if (found := value.get_value()) is None:
+        raise InvalidInput(f"The environment variable {value.env_var_name} is not set. Set it and try again.")
+    return found
+
+
+def with_environment(resource: Resource) -> Resource:
+    return resource.model_copy(update={name: from_environment(value) for name, value in resource})
+
+
+class LazyResources(Mapping[str, Any]):
+    """Builds each resource on first use, so that reading a status needs no mail server."""
+
+    def __init__(self, definitions: Mapping[str, Any], stack: ExitStack) -> None:
+        self._definitions, self._stack = definitions, stack
+        self._built: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def __getitem__(self, key: str) -> Any:
+        with self._lock:
+            if key not in self._built:
+                self._built[key] = self._build(key)
+            return self._built[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._definitions)
+
+    def __len__(self) -> int:
+        return len(self._definitions)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._definitions
+
+    def _build(self, key: str) -> Any:
+        needed, pending = {}, [key]
+        while pending:
+            if (name := pending.pop()) not in needed:
+                needed[name] = self._definitions[name]
+                pending += getattr(needed[name], "required_resource_keys", ())
+        try:
+            return getattr(self._stack.enter_context(dg.build_resources(needed)), key)
+        except dg.DagsterError as error:
+            cause = type(error.__cause__ or error).__name__
+        raise Refused(f"The resource {key!r} could not be set up ({cause}). Check its configuration.")

@@ -1,0 +1,143 @@
+"""What every op does around its call to the engine: build the launch, and end in Dagster's terms."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import dagster as dg
+
+from backfill_dagster.backfill import Backfill
+from backfill_dagster.engine.attempts import AttemptFailed
+from backfill_dagster.engine.execute import back_off
+from backfill_dagster.engine.launch import Launch, local_user
+from backfill_dagster.engine.signals import stop_signals
+from backfill_dagster.engine.target import Deployment, open_target
+from backfill_dagster.errors import BackfillError, Refused
+from backfill_dagster.orchestration import config, names, relay, reporting
+from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.orchestration.config import RetryChoice
+from backfill_dagster.privacy import scrub
+from backfill_dagster.status import Stop, StopCode
+
+Result = TypeVar("Result")
+
+TERMINATED = Stop(StopCode.TERMINATED, "Terminated in Dagster.")
+POLL_SECONDS = 1
+REFUSAL = "refusal"
+
+
+@dataclass(frozen=True)
+class Step:
+    context: dg.OpExecutionContext
+    launch: Launch
+    retry_failed: RetryChoice | None
+
+
+def resource_keys(cls: type[Backfill]) -> set[str]:
+    return {names.DATABASE, names.LAG_MONITOR, *cls.required_resource_keys}
+
+
+def run_step(
+    context: dg.OpExecutionContext, catalog: Catalog, cls: type[Backfill], body: Callable[[Step], Result]
+) -> Result:
+    """Errors are raised outside the handlers, so that Dagster stores no cause that could quote a row."""
+    deployment, launch = deployment_of(context, catalog), None
+    ending: BaseException
+    with deployment.databases, stop_signals() as signalled:
+        try:
+            given = config.read(cls, catalog.defaults, context.run.run_config)
+            target = open_target(cls, deployment, context.run.tags.get(names.PARTITION_TAG))
+            launch = replace(
+                _provenance(context.run, Launch(target, given.params, given.settings, run_id=given.run_id)),
+                interruption=_interruption(context, signalled),
+            )
+            try:
+                return body(Step(context, launch, given.retry_failed))
+            except AttemptFailed as failed:
+                # Dagster's own wait is deaf to Ctrl-C, Terminate, pause and cancel, so the step waits here.
+                back_off(launch, failed.delay)
+                if launch.interruption():
+                    return body(Step(context, launch, given.retry_failed))
+                ending = dg.RetryRequested(max_retries=context.retry_number + 1)
+        except BackfillError as error:
+            ending = failure(context, error)
+        except KeyboardInterrupt:
+            ending = failure(context, BackfillError("Interrupted. The batch in flight was rolled back."))
+        except Exception as error:
+            problem = launch.target.describe(error) if launch else scrub(repr(error))
+            ending = failure(context, BackfillError(f"{problem.rstrip('.')}. Launch it again to resume."))
+    raise ending
+
+
+def deployment_of(context: dg.OpExecutionContext, catalog: Catalog) -> Deployment:
+    resources = context.resources.original_resource_dict
+    deployment = catalog.deployment_on(
+        resources[names.DATABASE], resources[names.LAG_MONITOR], resources, context.log
+    )
+    deployment.subscribers = [partial(reporting.report_to, context), *relay.listeners(), *catalog.subscribers]
+    return deployment
+
+
+def failure(context: dg.OpExecutionContext, error: BackfillError) -> dg.Failure:
+    """An ending that Dagster must not retry, as a step or as a run."""
+    context.instance.add_run_tags(context.run_id, {"dagster/retry_on_asset_or_op_failure": "false"})
+    metadata = reporting.figures(error.summary) if error.summary else {}
+    if isinstance(error, Refused):
+        metadata[REFUSAL] = type(error).__name__
+    return dg.Failure(str(error), metadata, allow_retries=False)
+
+
+def actor_of(run: dg.DagsterRun) -> str:
+    if actor := _own_tags(run).get(names.ACTOR_TAG) or run.tags.get("user"):
+        return actor
+    for kind in ("schedule", "sensor"):
+        if name := _own_tags(run).get(f"dagster/{kind}_name"):
+            return f"the {kind} {name}"
+    return "a Dagster user" if run.remote_job_origin else local_user()
+
+
+def _own_tags(run: dg.DagsterRun) -> dict[str, str]:
+    """A person's re-execution inherits the tags of its parent, and they are not true of it."""
+    by_hand = run.parent_run_id and names.RETRY_NUMBER_TAG not in run.tags
+    return {} if by_hand else dict(run.tags)
+
+
+def _provenance(run: dg.DagsterRun, launch: Launch) -> Launch:
+    tags = _own_tags(run)
+    return replace(
+        launch,
+        actor=actor_of(run),
+        id=run.run_id,
+        origin=run.root_run_id,
+        request_id=tags.get(names.REQUEST_TAG),
+        automatic=names.AUTOMATIC_TAG in tags or names.RETRY_NUMBER_TAG in tags,
+    )
+
+
+def _interruption(
+    context: dg.OpExecutionContext, signalled: Callable[[], Stop | None]
+) -> Callable[[], Stop | None]:
+    """Terminate looks like Ctrl-C, or for a run from the command line sends no signal at all."""
+    stop: Stop | None = None
+    asked_at = time.monotonic()
+
+    def ask() -> Stop | None:
+        nonlocal stop, asked_at
+        signal = signalled()
+        if stop is None and (signal or time.monotonic() - asked_at > POLL_SECONDS):
+            stop, asked_at = TERMINATED if _is_terminated(context) else signal, time.monotonic()
+        return stop
+
+    return ask
+
+
+def _is_terminated(context: dg.OpExecutionContext) -> bool:
+    with suppress(Exception):  # an outage of Dagster's storage is no reason to stop
+        run = context.instance.get_run_by_id(context.run_id)
+        return bool(run and run.status in {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED})
+    return False
