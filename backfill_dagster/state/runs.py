@@ -20,6 +20,12 @@ from backfill_dagster.status import LEGAL_CHANGES, Scope, Status, Stop, StopCode
 Run: TypeAlias = sa.Row[Any]  # a row of `backfill_runs`
 
 UNFINISHED = runs.c.status.in_([Status.RUNNING.value, Status.PAUSED.value, Status.FAILED.value])
+RUNNING = runs.c.status == Status.RUNNING.value
+
+
+def running(connection: sa.Connection) -> list[Run]:
+    """The runs that should have a worker, in every scope."""
+    return list(connection.execute(sa.select(runs).where(RUNNING)))
 
 
 def scope_of(run: Run) -> Scope:
