@@ -81,6 +81,9 @@ class Catalog:
         """The catalog with the resources of the code location that it was merged into."""
         return replace(self, resources=resources)
 
+    def in_repository(self, repository: dg.RepositoryDefinition | None) -> Catalog:
+        return self.among(repository.get_top_level_resources()) if repository else self
+
 
 def catalog_of(defs: dg.Definitions) -> Catalog:
     resources = defs.resources or {}

@@ -20,6 +20,8 @@ from backfill_dagster.orchestration.executor import executor_for
 from backfill_dagster.orchestration.notices import Notices
 from backfill_dagster.orchestration.ops import backfill_asset
 from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor
+from backfill_dagster.orchestration.schedules import schedule_for
+from backfill_dagster.orchestration.sensor import backfill_sensor
 from backfill_dagster.settings import Settings, checked
 
 
@@ -53,6 +55,7 @@ def build_definitions(
         [*subscribers, *notices],
         health_checks,
         executor,
+        resources or {},
     )
     own = {names.CATALOG: catalog, names.DATABASE: database, names.LAG_MONITOR: catalog.lag_monitor}
     if taken := own.keys() & (resources or {}).keys():
@@ -61,6 +64,8 @@ def build_definitions(
     return dg.Definitions(
         assets=[backfill_asset(catalog, cls) for cls in jobs],
         jobs=[*jobs.values(), control_job(catalog)] if jobs else [],
+        schedules=[schedule_for(catalog, cls, job) for cls, job in jobs.items() if cls.cron],
+        sensors=[backfill_sensor(catalog, list(jobs.values()))] if jobs else [],
         resources={**own, **(resources or {})},
     )
 

@@ -1,0 +1,89 @@
+"""Moves stored events into Dagster as observations: in order, and each exactly once.
+
+Emitting an event and marking it are writes to two databases. So a note in Dagster's storage says when
+emitting began, and a tick that finds such a note first reads back what the dead tick had emitted.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import dagster as dg
+
+from backfill_dagster.database.connect import Database
+from backfill_dagster.events import Event
+from backfill_dagster.orchestration.reporting import EVENT_ID, observation
+from backfill_dagster.state import event_log
+
+LONGEST_TICK = 120
+REMEMBERED = 5000
+
+
+class Outbox:
+    def __init__(self, instance: dg.DagsterInstance) -> None:
+        self._instance = instance
+        self._unmarked: dict[str, dict[str, None]] = {}  # by backfill, the ids that Dagster has already
+        self.emitted = 0
+
+    def emit(self, database: Database, events: Sequence[Event], deadline: float) -> None:
+        """Emit a database's events up to the deadline. Later ticks take the rest."""
+        sent = []
+        for event in events:
+            if time.monotonic() > deadline:
+                break
+            unmarked = self._opened(event.name)
+            if event.id not in unmarked:
+                self._instance.report_runless_asset_event(observation(event))
+                unmarked[event.id] = None
+                self.emitted += 1
+            sent.append(event)
+        if sent:
+            with database.writing() as connection:
+                event_log.mark_emitted(connection, [event.id for event in sent])
+        for event in sent:
+            del self._unmarked[event.name][event.id]
+
+    def close(self) -> None:
+        for name, unmarked in self._unmarked.items():
+            self._write_note(name, unmarked, None)
+
+    def _opened(self, name: str) -> dict[str, None]:
+        if name not in self._unmarked:
+            stored = self._instance.daemon_cursor_storage.get_cursor_values({_key(name)})
+            note = json.loads(stored.get(_key(name), "{}"))
+            known = note.get("unmarked", [])
+            if began := note.get("began"):
+                known += self._ids_emitted(name, began)
+            self._write_note(name, known, time.time())
+            self._unmarked[name] = dict.fromkeys(known)
+        return self._unmarked[name]
+
+    def _write_note(self, name: str, unmarked: Collection[str], began: float | None) -> None:
+        note = json.dumps({"unmarked": list(unmarked)[-REMEMBERED:], "began": began})
+        self._instance.daemon_cursor_storage.set_cursor_values({_key(name): note})
+
+    def _ids_emitted(self, name: str, began: float) -> Iterator[str]:
+        window = dg.AssetRecordsFilter(
+            dg.AssetKey(name), after_timestamp=began - 1, before_timestamp=began + LONGEST_TICK
+        )
+        cursor, more = None, True
+        while more:
+            records, cursor, more = self._instance.fetch_observations(window, 1000, cursor, ascending=True)
+            for record in records:
+                if record.asset_observation and (found := record.asset_observation.metadata.get(EVENT_ID)):
+                    yield str(found.value)
+
+
+@contextmanager
+def outbox(instance: dg.DagsterInstance) -> Iterator[Outbox]:
+    """An error leaves the notes open, as a kill would."""
+    opened = Outbox(instance)
+    yield opened
+    opened.close()
+
+
+def _key(name: str) -> str:
+    return f"backfill/outbox/{name}"

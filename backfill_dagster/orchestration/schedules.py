@@ -1,0 +1,101 @@
+"""The schedule of a backfill with a `cron`."""
+
+from __future__ import annotations
+
+from zoneinfo import ZoneInfo
+
+import dagster as dg
+
+from backfill_dagster import parameters
+from backfill_dagster.backfill import Backfill
+from backfill_dagster.engine import control
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.target import Target, all_targets, has_tenants
+from backfill_dagster.errors import InvalidBackfill, Refused
+from backfill_dagster.orchestration import names
+from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.orchestration.config import LaunchConfig
+from backfill_dagster.orchestration.requests import request_for
+from backfill_dagster.policy.guards import frozen
+from backfill_dagster.state.columns import now
+from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary
+
+# The next tick continues a run that stopped for one of these. Any other stop waits for a person.
+PASSING = {None, *CHAIN_GOES_ON, StopCode.THROTTLE, StopCode.LOCK_TIMEOUT}
+UNFINISHED = [
+    dg.DagsterRunStatus[status] for status in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
+]
+
+
+def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -> dg.ScheduleDefinition:
+    if required := [field.name for field in parameters.describe(cls.Params) if field.required]:
+        raise InvalidBackfill(f"{cls.name} has a `cron`, so its parameter {required[0]} needs a default.")
+
+    def tick(context: dg.ScheduleEvaluationContext) -> dg.SkipReason | list[dg.RunRequest]:
+        try:
+            with catalog.in_repository(context.repository_def).deployment() as deployment:
+                due, reasons = _sort_out(context.instance, cls, all_targets(cls, deployment))
+        except Refused as refusal:
+            return dg.SkipReason(str(refusal))
+        skipped = " ".join(reasons[:5]) + (f" {len(reasons) - 5:,} more skip." if len(reasons) > 5 else "")
+        if not due:
+            return dg.SkipReason(skipped or f"{cls.name} has no tenants.")
+        if skipped:
+            context.log.info(skipped)
+        if has_tenants(cls):
+            tenants = [target.scope.tenant for target in due]
+            context.instance.add_dynamic_partitions(names.partitions_name(cls), tenants)
+        return [
+            request_for(cls, LaunchConfig(), target.tenant, target.scope.tenant or None) for target in due
+        ]
+
+    try:
+        ZoneInfo(cls.cron_timezone)
+        return dg.ScheduleDefinition(
+            name=f"{cls.name}_schedule",
+            job=job,
+            cron_schedule=cls.cron,
+            execution_timezone=cls.cron_timezone,
+            execution_fn=tick,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+        )
+    except Exception:
+        raise InvalidBackfill(
+            f"{cls.name} cannot be scheduled at {cls.cron!r} in {cls.cron_timezone!r}. Give `cron` five "
+            'fields, such as "0 3 * * *", and `cron_timezone` a zone such as "Europe/Paris".'
+        ) from None
+
+
+def _sort_out(
+    instance: dg.DagsterInstance, cls: type[Backfill], targets: list[Target]
+) -> tuple[list[Target], list[str]]:
+    """The targets to launch, and a reason for each of the others."""
+    under_way = instance.get_runs(dg.RunsFilter(job_name=cls.name, statuses=UNFINISHED))
+    launched = {run.tags.get(names.PARTITION_TAG, "") for run in under_way if _yet_to_start(run)}
+    due, reasons = [], []
+    for target, summary in zip(targets, control.statuses(targets), strict=True):
+        waiting = target.scope.tenant in launched and f"{target.scope} has a Dagster run waiting to start."
+        if reason := waiting or _reason_to_skip(target, summary):
+            reasons.append(reason)
+        else:
+            due.append(target)
+    return due, reasons
+
+
+def _yet_to_start(run: dg.DagsterRun) -> bool:
+    """A killed run stays STARTED for ever, so only the lease can say whether a started one is live."""
+    return run.status is not dg.DagsterRunStatus.STARTED
+
+
+def _reason_to_skip(target: Target, summary: Summary) -> str | None:
+    if summary.problem or summary.stop_code not in PASSING:
+        return summary.sentence()
+    if summary.workers or summary.status is Status.RUNNING:
+        return f"{target.scope} is still running."
+    if summary.queued:
+        return f"{target.scope}: {summary.queued}"
+    try:
+        freeze = frozen(Launch(target).settings_for(target.instance({})).freeze_windows, now())
+    except Refused as refusal:
+        return str(refusal)
+    return freeze and f"{target.scope}: {freeze}"

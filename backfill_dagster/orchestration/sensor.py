@@ -1,0 +1,169 @@
+"""The one sensor: it reports events, keeps partitions in step, serves the queue and heals runs."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+import sqlalchemy as sa
+
+from backfill_dagster.database.connect import Database
+from backfill_dagster.engine.target import Deployment, Target, all_targets, has_tenants
+from backfill_dagster.errors import BackfillError
+from backfill_dagster.events import Event
+from backfill_dagster.orchestration import names
+from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.orchestration.errands import PATIENCE, Dispatcher, Errand
+from backfill_dagster.orchestration.outbox import Outbox, outbox
+from backfill_dagster.state import event_log, migrations, queue, runs, summaries
+from backfill_dagster.status import Scope, Status
+
+INTERVAL = 5
+BUDGET = 6.0  # seconds of a tick. The next one starts with the databases that this one did not reach.
+AT_ONCE = 8
+EVENTS_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class News:
+    database: Database
+    events: list[Event]
+    errands: list[Errand]
+
+
+def backfill_sensor(catalog: Catalog, jobs: Sequence[Any]) -> dg.SensorDefinition:
+    @dg.sensor(
+        name=names.SENSOR,
+        description="Reports the events of backfills, launches queued ones, and relaunches dead ones.",
+        jobs=jobs,
+        minimum_interval_seconds=INTERVAL,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    def sensor(context):  # type: ignore[no-untyped-def]
+        located = catalog.in_repository(context.repository_def)
+        try:
+            with located.deployment() as deployment:
+                return Tick(context, located, deployment).run()
+        except BackfillError as error:
+            return dg.SkipReason(str(error))
+
+    return sensor
+
+
+class Tick:
+    def __init__(self, context: dg.SensorEvaluationContext, catalog: Catalog, deployment: Deployment) -> None:
+        self._deadline = time.monotonic() + BUDGET
+        self._context, self._catalog, self._deployment = context, catalog, deployment
+        memory = json.loads(context.cursor or "{}")
+        self._start: int = memory.get("start", 0)
+        self._silent_since = {
+            key: at for key, at in memory.get("silent_since", {}).items() if time.time() - at < 4 * PATIENCE
+        }
+        self._dispatcher = Dispatcher(context.instance, self._silent_since)
+        self._requests: list[dg.RunRequest] = []
+        self._problems: list[str] = []
+
+    def run(self) -> dg.SensorResult:
+        groups = self._targets_by_address()
+        start = self._start % max(len(groups), 1)
+        with outbox(self._context.instance) as events:
+            visited = self._visit(groups[start:] + groups[:start], events)
+        trouble = " ".join(list(dict.fromkeys(self._problems))[:3])
+        if trouble:
+            self._context.log.warning("%s problem(s): %s", len(self._problems), trouble)
+        report = f"Reported {events.emitted:,} event(s) from {visited:,} of {len(groups):,} database(s)."
+        following = start + visited if visited < len(groups) else 0
+        return dg.SensorResult(
+            run_requests=self._requests,
+            skip_reason=None if self._requests else f"{report} {trouble}".strip(),
+            cursor=json.dumps({"start": following, "silent_since": self._silent_since}),
+        )
+
+    def _targets_by_address(self) -> list[list[Target]]:
+        """By address, since even a connection pool for each of a thousand databases takes time to make."""
+        groups: dict[object, list[Target]] = {}
+        for cls in self._catalog.backfills.values():
+            with self._apart(Target(cls, self._deployment)):
+                targets = all_targets(cls, self._deployment)
+                if has_tenants(cls):
+                    self._keep_partitions(names.partitions_name(cls), [t.scope.tenant for t in targets])
+                for target in targets:
+                    with self._apart(target):
+                        groups.setdefault(target.address, []).append(target)
+        return list(groups.values())
+
+    def _keep_partitions(self, name: str, tenants: list[str]) -> None:
+        instance = self._context.instance
+        known = set(instance.get_dynamic_partitions(name))
+        if added := [tenant for tenant in tenants if tenant not in known]:
+            instance.add_dynamic_partitions(name, added)
+        for gone in known.difference(tenants):
+            instance.delete_dynamic_partition(name, gone)
+
+    def _visit(self, groups: list[list[Target]], events: Outbox) -> int:
+        """Serve the databases in turn until time is up, and say how many had their turn."""
+        pool, visited = ThreadPoolExecutor(AT_ONCE), 0
+        try:
+            readings = [pool.submit(_read, group) for group in groups]
+            for group, reading in zip(groups, readings, strict=True):
+                if visited and time.monotonic() > self._deadline:
+                    break
+                visited += 1
+                with self._apart(group[0]):
+                    try:
+                        news = reading.result(max(self._deadline - time.monotonic(), 1))
+                    except TimeoutError:
+                        raise BackfillError("Its database has not answered.") from None
+                    for errand in news.errands:
+                        self._dispatch(errand)
+                    events.emit(news.database, news.events, max(self._deadline, time.monotonic() + 1))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return visited
+
+    def _dispatch(self, errand: Errand) -> None:
+        if time.monotonic() < self._deadline + 1:
+            with self._apart(errand.target):
+                if request := self._dispatcher.dispatch(errand):
+                    self._requests.append(request)
+
+    @contextmanager
+    def _apart(self, target: Target) -> Iterator[None]:
+        """One tenant's trouble spoils nothing else."""
+        try:
+            yield
+        except BackfillError as error:
+            self._problems.append(f"{target.scope}: {error}")
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            self._problems.append(f"{target.scope}: {target.describe(error)}.")
+
+
+def _read(group: list[Target]) -> News:
+    database, targets = group[0].database, {target.scope: target for target in group}
+    with database.reading() as connection:
+        if migrations.stored_version(database, connection) != migrations.VERSION:
+            return News(database, [], [])
+        events = event_log.unemitted(connection, {scope.name for scope in targets}, EVENTS_AT_ONCE)
+        requests = queue.open_requests(connection)
+        running = {runs.scope_of(run): run for run in runs.running(connection)}
+        found = summaries.matching(database, connection, runs.RUNNING) if running else []
+    summarised = {summary.scope: summary for summary in found if summary.scope in running}
+    queued = [(Scope(request.name, request.tenant), request) for request in requests]
+    driven = {scope for scope, request in queued if request.action == "run"}
+    dead = [
+        s for s, summary in summarised.items() if summary.status is Status.INTERRUPTED and s not in driven
+    ]
+    errands = [
+        Errand(
+            targets[scope], running[scope] if scope in summarised else None, summarised.get(scope), request
+        )
+        for scope, request in [*((scope, None) for scope in dead), *queued]
+        if scope in targets
+    ]
+    return News(database, events, errands)
