@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task
+from rich.table import Column
 from rich.text import Text
 
 from backfill_dagster.cli import text
@@ -40,22 +41,23 @@ class Bar(Lines):
     def __init__(self, console: Console, before: Summary, rows_to_retry: int | None) -> None:
         super().__init__()
         self._before, self._retrying = before, rows_to_retry is not None
-        self.progress = Progress(_Name(), BarColumn(None), _Figures(), console=console, transient=True)
-        self._task = self.progress.add_task(text.line(before.scope), total=rows_to_retry, summary=before)
+        bar = BarColumn(None, table_column=Column(ratio=1))  # takes what the figures leave
+        figures = _Figures(Column(no_wrap=True))
+        self.progress = Progress(_Name(), bar, figures, console=console, transient=True, expand=True)
+        self._task = self.progress.add_task(text.line(before.scope), total=rows_to_retry, failed=0)
 
     def __call__(self, event: Event) -> None:
         progress, task, before = self.progress, self._task, self._before
         if event.kind is EventKind.STARTED:
-            blank = Summary(name=before.name)
-            progress.reset(task, total=event.data["total"], summary=blank)
+            progress.reset(task, total=event.data["total"], failed=0)
         elif event.kind is EventKind.RESUMED:
-            progress.reset(task, total=before.total, completed=_handled(before), summary=before)
+            progress.reset(task, total=before.total, completed=_handled(before), failed=before.failed)
         elif event.kind is EventKind.BATCH:
             progress.advance(task, event.data["rows"])
         elif event.kind is EventKind.PROGRESS:
             if not self._retrying:
                 latest = before.model_copy(update=event.data)
-                progress.update(task, total=latest.total, completed=_handled(latest), summary=latest)
+                progress.update(task, total=latest.total, completed=_handled(latest), failed=latest.failed)
             return
         progress.start()  # not before the first event: a dry run or a refusal has no bar
         super().__call__(event)
@@ -77,7 +79,7 @@ class _Figures(ProgressColumn):
         if task.speed:
             minutes, seconds = divmod(round(task.time_remaining or 0), 60)
             parts += [f"{task.speed:,.0f} rows/s", f"ETA {minutes}:{seconds:02}"]
-        if failed := task.fields["summary"].failed:
+        if failed := task.fields["failed"]:
             parts.append(f"{failed:,} failed")
         return Text("  ".join(parts), no_wrap=True)
 
