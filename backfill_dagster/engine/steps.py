@@ -13,6 +13,7 @@ from backfill_dagster.database.session import run_hook
 from backfill_dagster.database.windows import Windows, windows_for
 from backfill_dagster.engine.attempts import attempt, run_of, summary_of
 from backfill_dagster.engine.busy import persistently
+from backfill_dagster.engine.heap import frozen_heap
 from backfill_dagster.engine.journal import HOOK_LIMITS, journal
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.loop import Loop
@@ -93,7 +94,7 @@ def _loop(hold: Hold, windows: Callable[[Collection], Windows], *, retrying: boo
     with target.database.connect() as connection:
         worker = Worker(hold, connection, collection, windows(collection), retrying=retrying)
         try:
-            with worker.watchdog:
+            with worker.watchdog, frozen_heap():
                 return persistently(target.database, partial(Loop, worker)).run()
         finally:
             connection.invalidate()  # so that nothing of this worker's session is handed on
