@@ -112,8 +112,13 @@ def validate(model: type[BaseModel] | None, supplied: Mapping[str, Any] | None) 
     )
 
 
-def load(model: type[BaseModel] | None, values: Mapping[str, JSON] | None) -> BaseModel | None:
-    """The instance that the backfill sees, with its secrets read from the environment."""
+def load(
+    model: type[BaseModel] | None, values: Mapping[str, JSON] | None, *, need_secrets: bool = True
+) -> BaseModel | None:
+    """The instance that the backfill sees, with its secrets read from the environment.
+
+    Away from a worker a variable may be unset. Without `need_secrets`, its reference then stands in.
+    """
     if model is None:
         return None
     inputs = _with_defaults(model, values or {})
@@ -126,6 +131,8 @@ def load(model: type[BaseModel] | None, values: Mapping[str, JSON] | None) -> Ba
         elif secret := os.environ.get(variable := reference.removeprefix("env:")):
             inputs[name] = secret
             secrets.append(secret)
+        elif not need_secrets:
+            model = _without_secret_checks(model)
         else:
             problems[name] = f"needs the environment variable {variable}; set it where the backfill runs"
     if problems:

@@ -52,11 +52,11 @@ def decide(launch: Launch) -> Start | Existing:
         return admit(launch, connection)
 
 
-def backfill_for(target: Target, decision: Start | Existing) -> Backfill:
+def backfill_for(target: Target, decision: Start | Existing, *, need_secrets: bool = True) -> Backfill:
     if isinstance(decision, Start):
-        return target.instance(decision.given.values)
+        return target.instance(decision.given.values, need_secrets=need_secrets)
     with target.database.reading() as connection:
-        return target.instance(runs.stored_params(connection, decision.run.id))
+        return target.instance(runs.stored_params(connection, decision.run.id), need_secrets=need_secrets)
 
 
 def refuse_changed_walk(target: Target, run: Run, collection: Collection) -> None:

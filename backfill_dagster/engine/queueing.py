@@ -32,7 +32,7 @@ def preview(launch: Launch) -> Preview:
     target, decision = launch.target, decide(launch)
     if not isinstance(decision, Start) and decision.action == "report":
         return Preview("report")
-    backfill = backfill_for(target, decision)
+    backfill = backfill_for(target, decision, need_secrets=False)
     objections = standing_objections(target, backfill)
     if not isinstance(decision, Start):
         return Preview("continue", objections)

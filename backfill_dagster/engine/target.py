@@ -83,10 +83,10 @@ class Target:
         with refusing_errors(self.deployment.database, f"Locating {self.scope}", self.secrets):
             return backfill.tenant_url() or self.deployment.url, backfill.tenant_schema()
 
-    def instance(self, params: Mapping[str, Any] | None = None) -> Backfill:
+    def instance(self, params: Mapping[str, Any] | None = None, *, need_secrets: bool = True) -> Backfill:
         backfill = self.cls()
         if params is not None:
-            backfill.params = parameters.load(self.cls.Params, params)
+            backfill.params = parameters.load(self.cls.Params, params, need_secrets=need_secrets)
             self.secrets += [
                 text for text in parameters.secret_values(backfill.params) if text not in self.secrets
             ]
