@@ -16,7 +16,7 @@ class Mailer(dg.ConfigurableResource[None]):
 
     def send(self, *, to: str, subject: str, body: str, key: str) -> None:
         if not self.server:
-            print(f"Mail to {to!r}: {subject}")
+            print(f"No mail server is set, so this is not sent to {to!r}: {subject}")
             return
         message = EmailMessage()
         message["From"], message["To"], message["Subject"] = "shop@example.com", to, subject

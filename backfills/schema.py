@@ -6,7 +6,7 @@ from pathlib import Path
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-DEFAULT_URL = f"sqlite:///{Path(__file__).parents[1] / 'demo.db'}"
+DEFAULT_URL = str(sa.URL.create("sqlite", database=str(Path(__file__).parents[1] / "demo.db")))
 
 
 def now() -> datetime:

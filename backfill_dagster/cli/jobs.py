@@ -63,10 +63,7 @@ class Job:
 def launch_all(location: Location, jobs: Sequence[Job], *, several: bool, yes: bool) -> Report:
     if not yes and any(not job.settings.get("dry_run") for job in jobs):
         _confirm_production(location, jobs)
-    with _noticing_signals() as signalled:
-        summaries = [
-            _among_several(location, job, signalled) if several else job.launch(location) for job in jobs
-        ]
+    summaries = _launch_each(location, jobs) if several else [jobs[0].launch(location)]
     outcomes = [_outcome(job, summary) for job, summary in zip(jobs, summaries, strict=True)]
     return Report(
         summaries if several else summaries[0],
@@ -75,16 +72,23 @@ def launch_all(location: Location, jobs: Sequence[Job], *, several: bool, yes: b
     )
 
 
-def _among_several(location: Location, job: Job, signalled: Callable[[], bool]) -> Summary:
-    problem = "Not launched, because the command was interrupted."
-    try:
-        if not signalled():
-            return job.launch(location)
-    except BackfillError as error:
-        problem = str(error)
-    except KeyboardInterrupt:
-        problem = "Interrupted. Launch it again to continue."
-    return control.not_started(job.target.scope).model_copy(update={"problem": problem})
+def _launch_each(location: Location, jobs: Sequence[Job]) -> list[Summary]:
+    """One job's refusal stops no other. It becomes the `problem` of that job's summary."""
+    summaries: dict[Target, Summary] = {}
+    problems: dict[Target, str] = {}
+    with _noticing_signals() as signalled:
+        for job in jobs:
+            try:
+                if signalled():
+                    raise Refused("Not launched, because the command was interrupted.")
+                summaries[job.target] = job.launch(location)
+            except BackfillError as error:
+                problems[job.target] = str(error)
+            except KeyboardInterrupt:
+                problems[job.target] = "Interrupted. Launch it again to continue."
+    for target, standing in zip(problems, control.statuses(list(problems)), strict=True):
+        summaries[target] = standing.model_copy(update={"problem": problems[target]})
+    return [summaries[job.target] for job in jobs]
 
 
 @contextmanager
@@ -114,7 +118,7 @@ def _outcome(job: Job, summary: Summary) -> tuple[str, bool]:
     if job.queue and not summary.problem:
         follow = summary.scope.command("status")
         return text.line(f"{summary.scope}: {summary.queued} Follow it with {follow}."), True
-    return text.line(summary.sentence()), summary.green
+    return text.line(summary.sentence()), summary.green and not summary.problem
 
 
 def _confirm_production(location: Location, jobs: Sequence[Job]) -> None:

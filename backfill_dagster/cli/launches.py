@@ -20,7 +20,9 @@ RESUMABLE = {Status.PAUSED, Status.FAILED, Status.INTERRUPTED}
 
 @click.command()
 @click.argument("name")
-@click.option("--param", "pairs", metavar="KEY=VALUE", multiple=True, help="Or KEY=@FILE. Repeatable.")
+@click.option(
+    "--param", "pairs", metavar="KEY=VALUE", multiple=True, help="A parameter; @FILE reads the value."
+)
 @flags.tenant
 @flags.all_tenants
 @flags.queue

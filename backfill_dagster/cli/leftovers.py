@@ -48,7 +48,7 @@ def failed(name: str | None, tenant: str | None, limit: int | None, trace: bool)
         sections.append(
             "Retry them with `backfill retry-failed NAME`, or accept them with `backfill forget`."
         )
-    nothing = "Nothing else has failed." if location.problems else "Nothing has failed."
+    nothing = "Nothing has failed in what could be read." if location.problems else "Nothing has failed."
     data = {"runs": runs, "rows": rows, "more": more}
     return Report(data, "\n\n".join(sections) or nothing, not location.problems)
 
@@ -63,7 +63,7 @@ def failed(name: str | None, tenant: str | None, limit: int | None, trace: bool)
 def forget(
     subject: str | None, keys: Sequence[str], everything: bool, tenant: str | None, all_tenants: bool
 ) -> Report:
-    """Accept failed rows as they are, or drop failed runs from the list."""
+    """Accept failed rows as they are, or drop failed runs."""
     location = Location()
     if subject is not None and (keys or everything or all_tenants or subject in location.catalog.backfills):
         targets = _targets_to_settle(location, subject, keys, everything, tenant, all_tenants)
@@ -117,7 +117,7 @@ def doubts(
         f"Find out whether each effect happened. If so, use `backfill doubts {name} --confirm --key KEY`; "
         "if not, use --release."
     )
-    nothing = f"No {'other ' if location.problems else ''}row of {name} is in doubt."
+    nothing = f"No row of {name} is in doubt{' in what could be read' if location.problems else ''}."
     shown = f"{_rows_table(rows, more)}\n\n{advice}" if rows else nothing
     return Report({"rows": rows, "more": more}, shown, not location.problems)
 

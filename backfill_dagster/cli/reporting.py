@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -16,11 +17,11 @@ import sqlalchemy as sa
 from pydantic_core import to_jsonable_python
 
 from backfill_dagster.cli import text
-from backfill_dagster.database import faults
 from backfill_dagster.errors import BackfillError, InvalidInput
 from backfill_dagster.privacy import scrub
 
 NOT_GREEN, BAD_USAGE = 1, 2
+DAGSTER_EXTRAS = {"dagster_postgres": "postgres-storage", "dagster_celery": "celery"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def explaining_errors() -> Iterator[None]:
         raise
     except Exception as error:
         if click.get_current_context().find_root().params["traceback"]:
-            click.echo(text.paragraph(faults.trace(error.__context__ or error, [])), err=True)
+            frames = traceback.format_tb((error.__cause__ or error).__traceback__)
+            click.echo(text.paragraph("".join(frames)), err=True)
         message = explain(error)
         click.echo(f"Error: {text.paragraph(message)}", err=True)
         if wants_json():
@@ -68,6 +70,9 @@ def explaining_errors() -> Iterator[None]:
 
 
 def explain(error: Exception) -> str:
+    missing = error.__context__  # Dagster wraps it, where dagster.yaml names the module
+    if isinstance(missing, ModuleNotFoundError) and (extra := DAGSTER_EXTRAS.get(str(missing.name))):
+        return f"{missing.name} is missing. Install the `{extra}` extra, backfill-dagster[{extra}]."
     if isinstance(error, BackfillError):
         return scrub(str(error))
     if isinstance(error, sa.exc.DBAPIError):  # the lines after the first may quote a row

@@ -23,7 +23,7 @@ PACKAGE = Path("backfills")
 @click.command()
 @reports
 def init() -> Report:
-    """Make a code location in this folder, with an example that runs."""
+    """Make a code location here, with an example that runs."""
     if PACKAGE.is_file() or PACKAGE.with_suffix(".py").exists():
         raise Refused(f"A file here has the name {PACKAGE}, which the package needs. Rename that file.")
     files = {Path("dagster.yaml"): _template("dagster.yaml")}

@@ -57,6 +57,14 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
     assert "backfill-dagster[console]" in cli("console", code=1).stderr
 
 
+def test_storage_that_needs_an_extra_names_it(cli, table, tmp_path, monkeypatch):
+    storage = f"postgresql+psycopg2://dagster@127.0.0.1:{free_port()}/dagster"
+    (tmp_path / "dagster.yaml").write_text(f"storage: {{postgres: {{postgres_url: '{storage}'}}}}")
+    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "dagster_postgres", None)
+    assert "backfill-dagster[postgres-storage]" in cli("run", "bump", code=1).stderr
+
+
 def test_definitions_that_cannot_be_imported_are_explained(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "broken_defs.py").write_text("\nraise KeyError('mysql://app:hunter2@127.0.0.1/shop')")
