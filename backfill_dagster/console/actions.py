@@ -1,0 +1,64 @@
+"""What an engineer does to a run that exists. Each action records the person."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from backfill_dagster.console.visit import Visit
+from backfill_dagster.engine import control, leftovers, queueing
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.target import Target
+from backfill_dagster.state import runs
+from backfill_dagster.status import Summary
+
+
+def stop(visit: Visit, *, how: Callable[[Target, str, str | None], Summary]) -> Response:
+    _refuse_if_outdated(visit)
+    how(visit.target, visit.person.name, " ".join(visit.field("why")[:500].split()) or None)
+    return visit.redirect()
+
+
+def resume(visit: Visit) -> Response:
+    """Go on at the pace that the run was given, which the button has no boxes to ask for again."""
+    settings: dict[str, Any] = {}
+    if run_id := _refuse_if_outdated(visit):
+        with visit.target.database.reading() as connection:
+            settings = dict(runs.get(connection, run_id).settings)
+    settings.pop("retry_until", None)
+    launch = Launch(visit.target, {}, settings | {"resume": True}, visit.person.name)
+    launch.request_id = visit.request_id("resume")
+    queueing.enqueue(launch)
+    return visit.redirect()
+
+
+def retry(visit: Visit) -> Response:
+    launch = Launch(visit.target, actor=visit.person.name, request_id=visit.request_id("retry_failed"))
+    if not leftovers.counts(visit.target).failed:
+        raise HTTPException(409, "There are no failed rows to retry.")
+    queueing.enqueue(launch, "retry_failed")
+    return visit.redirect()
+
+
+def settle(visit: Visit, *, how: Callable[[Target, str, Sequence[str]], int]) -> Response:
+    """Keys travel as JSON, because a browser rewrites the line breaks in a plain value."""
+    try:
+        keys = [str(json.loads(value)) for value in visit.form.get("key", ())]
+    except (ValueError, RecursionError):
+        keys = []
+    if not keys:  # to the engine, none would mean all
+        raise HTTPException(400, "Tick at least one row first.")
+    how(visit.target, visit.person.name, keys)
+    return visit.redirect()
+
+
+def _refuse_if_outdated(visit: Visit) -> str | None:
+    """A button acts on the run that its page showed, and on no later one."""
+    run_id = control.status(visit.target).run_id
+    if visit.field("run") != (run_id or ""):
+        raise HTTPException(409, "Another run has started since that page was loaded. Look at it first.")
+    return run_id

@@ -1,0 +1,70 @@
+"""The latest run of every backfill and tenant, for the dashboard and /metrics."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from backfill_dagster.backfill import Backfill
+from backfill_dagster.console.person import Person
+from backfill_dagster.engine import control
+from backfill_dagster.engine.target import Deployment, Target, all_targets
+from backfill_dagster.errors import Refused
+from backfill_dagster.status import Summary
+
+SLOW_SECONDS = 0.2
+USABLE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Reading:
+    summaries: list[Summary]
+    started: float
+    seconds: float
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.started
+
+    def visible_to(self, person: Person) -> list[Summary]:
+        allowed = person.tenant_names()
+        return [summary for summary in self.summaries if allowed is None or summary.tenant in allowed]
+
+
+class Board:
+    """Reads afresh for each page, unless that is slow, as with a schema or a database for each tenant.
+
+    Then pages get the last reading while one thread takes the next.
+    """
+
+    def __init__(self, classes: Sequence[type[Backfill]], deployment: Callable[[], Deployment]) -> None:
+        self._classes, self._deployment = classes, deployment
+        self._last: Reading | None = None
+        self._busy = threading.Lock()
+
+    def read(self) -> Reading:
+        last = self._last
+        if last is None or last.seconds < SLOW_SECONDS or last.age > USABLE_SECONDS + last.seconds:
+            return self._renew(last)
+        if not self._busy.locked() and last.age > 2 * last.seconds:  # rest the databases half of the time
+            threading.Thread(target=self._renew, args=(last,), daemon=True).start()
+        return last
+
+    def _renew(self, last: Reading | None) -> Reading:
+        with self._busy:
+            if self._last is None or self._last is last:  # or another page has just done it
+                deployment, started = self._deployment(), time.monotonic()
+                self._last = Reading(self._summaries(deployment), started, time.monotonic() - started)
+            return self._last
+
+    def _summaries(self, deployment: Deployment) -> list[Summary]:
+        targets: list[Target] = []
+        unlisted = []
+        for cls in self._classes:
+            try:
+                targets += all_targets(cls, deployment)
+            except Refused as refusal:
+                unlisted.append(Summary(name=cls.name, problem=str(refusal)))
+        return unlisted + control.statuses(targets)

@@ -1,0 +1,105 @@
+"""The engineer's pages. These only read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import sqlalchemy as sa
+from starlette.responses import RedirectResponse, Response
+
+from backfill_dagster.console.charts import chart_of
+from backfill_dagster.console.looks import GROUPS, look_of
+from backfill_dagster.console.rendering import PAGE_SIZE, Paging, link
+from backfill_dagster.console.visit import Visit, checked_id, not_found
+from backfill_dagster.dry_run import DryRunReport
+from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine.pacing import throttle_settings
+from backfill_dagster.engine.target import Target, has_tenants
+from backfill_dagster.events import EventKind
+from backfill_dagster.state import event_log, migrations, queue, runs, summaries, tables
+from backfill_dagster.status import Summary
+
+CHART_POINTS = 600
+HISTORY = [kind for kind in EventKind if kind is not EventKind.PROGRESS]
+
+
+def overview(visit: Visit) -> Response:
+    reading, search, group = visit.site.board.read(), visit.query("q").strip(), visit.query("show")
+    words = search.casefold().split()
+    found = [
+        (run, look_of(run))
+        for run in reading.visible_to(visit.person)
+        if all(word in f"{run.name} {run.tenant or ''}".casefold() for word in words)
+    ]
+    counts = Counter(look.group for _, look in found)
+    rank = {name: place for place, name in enumerate(GROUPS)}
+    chosen = sorted(
+        (pair for pair in found if group not in GROUPS or pair[1].group == group),
+        key=lambda pair: (rank[pair[1].group], pair[1].tone != "bad", pair[0].name, pair[0].tenant or ""),
+    )
+    paging = Paging(len(chosen), visit.page_number())
+    return visit.render(
+        "overview.html",
+        rows=chosen[paging.start : paging.stop],
+        backfills=visit.site.catalog.backfills,
+        groups=GROUPS,
+        counts=counts,
+        group=group,
+        search=search,
+        paging=paging,
+        age=reading.age,
+    )
+
+
+def run_page(visit: Visit) -> Response:
+    if has_tenants(visit.backfill) and not visit.query("tenant"):
+        return RedirectResponse(link(visit.request, "/", q=visit.backfill.name), 303)
+    target, wanted = visit.target, visit.query("run")
+    run = latest = control.status(target)
+    stored: dict[str, Any] = {"runs": [], "requests": [], "history": [], "batches": None, "lag": None}
+    if migrations.has_state(target.database):
+        with target.database.reading() as connection:
+            if wanted and wanted != latest.run_id:
+                found = runs.find(connection, checked_id(wanted))
+                if found is None or runs.scope_of(found) != target.scope:
+                    raise not_found()
+                run = summaries.of_run(target.database, connection, found.id)
+            stored |= _records(target, connection, run)
+    return visit.render(
+        "run.html",
+        run=run,
+        is_latest=run is latest,
+        left=leftovers.counts(target),
+        throttle=throttle_settings(target),
+        **stored,
+    )
+
+
+def _records(target: Target, connection: sa.Connection, run: Summary) -> dict[str, Any]:
+    in_scope = runs.in_scope(tables.runs, target.scope)
+    records: dict[str, Any] = {
+        "runs": summaries.matching(target.database, connection, in_scope, limit=10),
+        "requests": queue.recent(connection, target.scope, 5),
+    }
+    if run.run_id:
+        progress = event_log.history(connection, run.run_id, [EventKind.PROGRESS], CHART_POINTS)
+        records |= {
+            "history": event_log.history(connection, run.run_id, HISTORY, 100)[::-1],
+            "batches": chart_of(progress, "batch_ms"),
+            "lag": chart_of(progress, "lag_seconds"),
+        }
+    return records
+
+
+def rows_page(visit: Visit, *, in_doubt: bool) -> Response:
+    left = leftovers.counts(visit.target)
+    paging = Paging(left.in_doubt if in_doubt else left.failed, visit.page_number())
+    rows = leftovers.listed_rows(visit.target, in_doubt=in_doubt, limit=PAGE_SIZE, offset=paging.start)
+    return visit.render("rows.html", rows=rows, in_doubt=in_doubt, paging=paging)
+
+
+def request_page(visit: Visit) -> Response:
+    request = visit.stored_request()
+    report = request.report and DryRunReport.model_validate(request.report)
+    return visit.render("request.html", request=request, report=report)

@@ -1,0 +1,70 @@
+"""Between a form's boxes and a launch's parameters."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from backfill_dagster.console.visit import Form
+from backfill_dagster.ids import as_text
+from backfill_dagster.parameters import ParameterField
+
+
+@dataclass
+class Box:
+    """One field as it stands on the form."""
+
+    field: ParameterField
+    group: str  # "param" or "setting"
+    text: str
+    problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}.{self.field.name}"
+
+    @property
+    def touched(self) -> bool:
+        return self.text != _as_typed(self.field.default)
+
+    def options(self) -> list[tuple[str, str]]:
+        """Values and labels. Without a default the first is blank, so that nothing is chosen by accident."""
+        if self.field.kind == "boolean":
+            listed = [("true", "Yes"), ("false", "No")]
+        else:
+            listed = [(text, text) for text in map(_as_typed, self.field.choices) if text]
+        return listed if self.field.default is not None else [("", "Choose…"), *listed]
+
+
+def read_boxes(fields: Sequence[ParameterField], group: str, form: Form) -> list[Box]:
+    """Only these fields are read, so nothing else in the form can reach a launch."""
+    boxes = []
+    for field in fields:
+        box = Box(field, group, _as_typed(field.default))
+        typed, uploads = form.get(box.name), form.get(f"file.{box.name}")
+        try:
+            if typed:
+                box.text = as_text(typed[0]).replace("\r\n", "\n")
+            if uploads and field.kind == "ids":
+                if box.touched and box.text.strip():
+                    raise ValueError("has both pasted ids and a file; give one of them")
+                box.text = as_text(uploads[0]).replace("\r\n", "\n")
+                if not box.text.strip():
+                    raise ValueError("is an empty file; choose the one that holds the ids")
+        except ValueError as error:
+            box.problem = str(error)
+        boxes.append(box)
+    return boxes
+
+
+def supplied(boxes: Sequence[Box]) -> dict[str, str]:
+    """A box left as it was offered is left out, so the model's own default applies."""
+    return {box.field.name: box.text for box in boxes if box.touched}
+
+
+def _as_typed(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,151 @@
+"""From a form, through a check of what it would do, to a stored request. Both roles take this path."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from backfill_dagster import parameters
+from backfill_dagster.console import forms
+from backfill_dagster.console.visit import Visit
+from backfill_dagster.engine import control, queueing
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.plan import refuse_objections
+from backfill_dagster.engine.target import has_tenants
+from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.settings import LaunchSettings, checked
+from backfill_dagster.state import migrations, queue
+from backfill_dagster.status import SLICE_ENDS
+
+SETTINGS = {"batch_size": "Batch size", "sleep_ms": "Sleep", "shards": "Shards", "fresh": "Fresh run"}
+UNMATCHED_SHOWN = 1_000
+
+
+class Draft:
+    """The launch that a form describes. An operator gets no settings and no secret's field."""
+
+    def __init__(self, visit: Visit) -> None:
+        self.visit, self.target = visit, visit.target
+        fields = parameters.describe(visit.backfill.Params)
+        offered = [field for field in fields if not (visit.is_operator and field.kind == "secret")]
+        # Blank means the class's own value, which the model's default would hide.
+        settings = [
+            replace(field, label=SETTINGS[field.name], default=False if field.kind == "boolean" else None)
+            for field in parameters.describe(LaunchSettings)
+            if field.name in SETTINGS and not visit.is_operator
+        ]
+        self.params = forms.read_boxes(offered, "param", visit.form)
+        self.settings = forms.read_boxes(settings, "setting", visit.form)
+        self.problem: str | None = None  # with the parameters together
+        self.values: dict[str, Any] = {}
+
+    def is_valid(self) -> bool:
+        try:
+            self.values = parameters.validate(self.target.cls.Params, forms.supplied(self.params)).values
+        except InvalidInput as error:
+            self._blame(self.params, error)
+        try:
+            checked(LaunchSettings, forms.supplied(self.settings), "on the form")
+        except InvalidInput as error:
+            self._blame(self.settings, error)
+        return not self.problem and not any(box.problem for box in self.params + self.settings)
+
+    def launch(self, request_id: str | None = None, **choices: Any) -> Launch:
+        return Launch(
+            self.target,
+            forms.supplied(self.params),
+            forms.supplied(self.settings) | choices,
+            actor=self.visit.person.name,
+            request_id=request_id,
+            automatic=self.visit.is_operator,  # so it revives no run that stops while the request waits
+        )
+
+    def preview(self) -> queueing.Preview:
+        """Raises Refused where an operator may go no further."""
+        found = queueing.preview(self.launch())
+        if self.visit.is_operator:
+            refuse_objections(found.objections, force=False)
+            run = control.status(self.target) if found.action == "continue" else None
+            if run and run.stop_code not in {None, *SLICE_ENDS}:
+                raise Refused(run.sentence())
+        return found
+
+    def form_page(self, status: int = 200) -> Response:
+        earlier = _own_requests(self.visit) if self.visit.is_operator else []
+        return self.visit.render("form.html", status, draft=self, earlier=earlier)
+
+    def _blame(self, boxes: list[forms.Box], error: InvalidInput) -> None:
+        if error.fields.keys() - {box.field.name for box in boxes}:
+            raise error  # no box on this form could mend it
+        for box in boxes:
+            box.problem = box.problem or error.fields.get(box.field.name)
+        if not error.fields:
+            self.problem = str(error)
+
+
+def form(visit: Visit) -> Response:
+    if visit.query("tenant") or not has_tenants(visit.backfill):
+        return Draft(visit).form_page()
+    if len(visit.targets) == 1:
+        [only] = visit.targets
+        return visit.redirect("/launch", tenant=only)
+    return visit.render("tenants.html", tenants=sorted(visit.targets))
+
+
+def check(visit: Visit) -> Response:
+    draft = Draft(visit)
+    if not draft.is_valid():
+        return draft.form_page(400)
+    found, refusal = None, None
+    try:
+        found = draft.preview()
+    except Refused as error:
+        if visit.is_operator:
+            raise
+        refusal = str(error)
+    return visit.render("check.html", draft=draft, preview=found, refusal=refusal, shown=UNMATCHED_SHOWN)
+
+
+def run(visit: Visit) -> Response:
+    draft = Draft(visit)
+    if not draft.is_valid():
+        return draft.form_page(400)
+    if visit.is_operator:
+        return _run_for_operator(draft)
+    force = {"force": True} if visit.field("force") else {}
+    queueing.enqueue(draft.launch(visit.request_id("run"), **force))
+    return visit.redirect()
+
+
+def dry_run(visit: Visit) -> Response:
+    draft = Draft(visit)
+    if not draft.is_valid():
+        return draft.form_page(400)
+    request = queueing.enqueue(draft.launch(visit.request_id("dry_run")), "dry_run")
+    return visit.redirect(f"/requests/{request.id}")
+
+
+def _run_for_operator(draft: Draft) -> Response:
+    visit, request_id = draft.visit, draft.visit.request_id("run")
+    try:
+        draft.preview()
+        request = queueing.enqueue(draft.launch(request_id))
+    except Refused:
+        # The first of two clicks may be the very thing that stands in the way of the second.
+        if (first := visit.find_request(request_id)) is None:
+            raise
+        request = first
+    if request.requested_by != visit.person.name:
+        raise HTTPException(409, "Someone else has just started this very run. Ask an engineer if in doubt.")
+    return visit.redirect(f"/requests/{request.id}")
+
+
+def _own_requests(visit: Visit) -> list[queue.Request]:
+    database = visit.target.database
+    if not migrations.has_state(database):
+        return []
+    with database.reading() as connection:
+        return queue.recent(connection, visit.target.scope, 5, by=visit.person.name)
