@@ -139,7 +139,7 @@ def _parameter_field(cls: type[Backfill], parameter: ParameterField) -> dg.Field
 
 def _parameter_type(cls: type[Backfill], parameter: ParameterField) -> Any:
     if parameter.kind == "secret":  # a literal fails validation, so no Dagster run ever stores it
-        return dg.Shape({"env": str})
+        return dg.Shape({"env": str})  # type: ignore[no-untyped-call]
     if parameter.kind == "ids":
         return dg.ScalarUnion(scalar_type=str, non_scalar_schema=[dg.Any])
     if parameter.kind == "choice":

@@ -18,7 +18,8 @@ from backfill_dagster.orchestration import names
 
 def collect(source: ModuleType | Iterable[type[Backfill]]) -> dict[str, type[Backfill]]:
     found: dict[str, type[Backfill]] = {}
-    for cls in _search(source) if isinstance(source, ModuleType) else source:
+    classes = _search(source) if isinstance(source, ModuleType) else source
+    for cls in classes:
         check_class(cls)
         parameters.describe(cls.Params)
         if (other := found.setdefault(cls.name, cls)) is not cls:

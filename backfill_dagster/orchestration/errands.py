@@ -14,6 +14,7 @@ from backfill_dagster.errors import Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.config import LaunchConfig, RetryChoice
+from backfill_dagster.orchestration.reaping import PATIENCE, declare_dead
 from backfill_dagster.orchestration.requests import request_for
 from backfill_dagster.orchestration.step import TERMINATED
 from backfill_dagster.settings import GUARD_SETTINGS
@@ -23,7 +24,6 @@ from backfill_dagster.state.runs import Run
 from backfill_dagster.status import Status, Stop, StopCode, Summary
 
 LEASES_OF_SILENCE = 20  # before a dead worker's Dagster run, which may yet retry the step, is given up
-PATIENCE = 900  # seconds, for a Dagster run with no worker at all: its steps may be waiting for a slot
 MISFIRES = 3
 FIRST_SLICE_ONLY = {"fresh", "resume", "force"}
 CANCELED = {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED}
@@ -52,6 +52,14 @@ class Dispatcher:
         self._instance, self._silent_since = instance, silent_since
 
     def dispatch(self, errand: Errand) -> dg.RunRequest | None:
+        decision = self._decide(errand)
+        if isinstance(decision, Stop):
+            _give_up(errand, decision)
+            return None
+        return decision
+
+    def _decide(self, errand: Errand) -> dg.RunRequest | Stop | None:
+        """Launch, give up, or wait."""
         request, summary = errand.request, errand.summary
         walks = request is None or request.action == "run"
         if summary and summary.workers and not (request and request.action == "dry_run"):
@@ -59,25 +67,25 @@ class Dispatcher:
         latest = self._instance.get_runs(dg.RunsFilter(tags={names.ERRAND_TAG: errand.key}), limit=1)
         last = latest[0] if latest else None
         if last and last.status in CANCELED:
-            return self._give_up(errand, TERMINATED)
+            return TERMINATED
         if last and not self._is_over(last, errand):
             return None
         if walks and errand.run and not (last and last.run_id == errand.run.launch_id):
             holder = self._instance.get_run_by_id(errand.run.launch_id)
             if holder and holder.status in CANCELED and not request:
-                return self._give_up(errand, TERMINATED)
+                return TERMINATED
             if not self._has_let_go(holder, errand):
                 return None
         took_it_up = last is None or (walks and request is not None and request.launch_id == last.run_id)
         misfires = 0 if last is None or took_it_up else int(last.tags.get(names.MISFIRES_TAG, 0)) + 1
         if last and misfires >= MISFIRES:
             reason = f"Dagster could not start it in {misfires} runs. See the log of run {last.run_id}."
-            return self._give_up(errand, Stop(StopCode.ERROR, reason))
+            return Stop(StopCode.ERROR, reason)
         tags = {names.ERRAND_TAG: errand.key, names.MISFIRES_TAG: str(misfires)}
         try:
             return _run_request(errand, f"{errand.key}/{last.run_id if last else ''}", tags)
         except Refused as refusal:  # the class has changed since
-            return self._give_up(errand, Stop(StopCode.ERROR, str(refusal)))
+            return Stop(StopCode.ERROR, str(refusal))
 
     def _has_let_go(self, holder: dg.DagsterRun | None, errand: Errand) -> bool:
         """Whether the launch that last took the run up will do no more."""
@@ -101,9 +109,7 @@ class Dispatcher:
         died = bool(errand.run and errand.run.launch_id == run.run_id and _has_dead_worker(errand))
         if self._silent_for(run.run_id, errand) <= (self._margin(errand) if died else PATIENCE):
             return False
-        if died:  # or it would hold its place in the run queue for ever
-            self._instance.add_run_tags(run.run_id, {"dagster/max_retries": "0"})
-            self._instance.report_run_failed(run, "Its worker died. The backfill goes on in a new run.")
+        declare_dead(self._instance, run)
         return True
 
     def _silent_for(self, launch_id: str, errand: Errand) -> float:
@@ -121,18 +127,19 @@ class Dispatcher:
         except Refused:  # a setting's method needs the run's parameters
             return LEASES_OF_SILENCE * launch.choices.lease_seconds
 
-    def _give_up(self, errand: Errand, stop: Stop) -> None:
-        request, run = errand.request, errand.run
-        run_id = request.run_id if request else run and run.id
-        with journal(errand.target) as entries:
-            if request:
-                queue.close(entries.connection, request.id, refusal=stop.reason)
-            if not run_id:
-                entries.say(EventKind.NOTE, None, f"The queued request was dropped. {stop.reason}")
-            elif not entries.live_shards():
-                current = runs.get(entries.connection, run_id)
-                if request or (run and current.launch_id == run.launch_id):
-                    entries.stop(current, stop)
+
+def _give_up(errand: Errand, stop: Stop) -> None:
+    request, run = errand.request, errand.run
+    run_id = request.run_id if request else run and run.id
+    with journal(errand.target) as entries:
+        if request:
+            queue.close(entries.connection, request.id, refusal=stop.reason)
+        if not run_id:
+            entries.say(EventKind.NOTE, None, f"The queued request was dropped. {stop.reason}")
+        elif not entries.live_shards():
+            current = runs.get(entries.connection, run_id)
+            if request or (run and current.launch_id == run.launch_id):
+                entries.stop(current, stop)
 
 
 def _has_dead_worker(errand: Errand) -> bool:

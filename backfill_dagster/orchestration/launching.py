@@ -75,9 +75,8 @@ def execute_job(
             result: dg.ExecuteInProcessResult | dg.JobExecutionResult
             try:
                 if apart:
-                    job = dg.build_reconstructable_job(
-                        __name__, "load_job", (catalog.module, name), None, str(Path.cwd())
-                    )
+                    which = {"module": catalog.module, "name": name}
+                    job = dg.build_reconstructable_job(__name__, "load_job", None, which, str(Path.cwd()))
                     with relay.from_child_processes(target.announce):
                         result = dg.execute_job(job, **options)
                 else:
@@ -127,7 +126,7 @@ def _outcome(launch: Launch, events: Sequence[dg.DagsterEvent]) -> Summary:
             run_id, problem = str(known.get("run_id") or "") or run_id, failed.description
             if REFUSAL in known:
                 summary = summary_of(launch, run_id) if run_id else None
-                refusal: BackfillError = getattr(errors, str(known[REFUSAL]), Refused)(problem)
+                refusal: BackfillError = getattr(errors, str(known[REFUSAL]), Refused)(str(problem))
                 refusal.summary = summary
                 raise refusal
         elif event.event_type is dg.DagsterEventType.RESOURCE_INIT_FAILURE:

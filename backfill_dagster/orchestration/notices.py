@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 
+import dagster as dg
+
 from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.orchestration.resources import from_environment
@@ -22,6 +24,9 @@ class Notices:
     def __init__(self, urls: Sequence[str]) -> None:
         if importlib.util.find_spec("apprise") is None:
             raise Refused("`notify` needs the `notify` extra. Install backfill-dagster[notify].")
+        for number, url in enumerate(urls, 1):
+            if not isinstance(url, dg.EnvVar) and "://" not in url:
+                raise Refused(f"The address {number} of `notify` is no URL such as mailto://… or slack://….")
         self._urls = urls
 
     def __call__(self, event: Event) -> None:

@@ -127,6 +127,8 @@ def _dry_run(step: Step) -> Summary:
         REPORT: dg.MetadataValue.json(summary.dry_run.model_dump(mode="json")),
     }
     step.context.log_event(
-        dg.AssetObservation(summary.name, "A dry run, which changed nothing.", summary.tenant, report)
+        dg.AssetObservation(
+            summary.name, "A dry run, which changed nothing.", report, partition=summary.tenant
+        )
     )
     return summary

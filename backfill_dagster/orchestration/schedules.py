@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from zoneinfo import ZoneInfo
 
 import dagster as dg
@@ -22,32 +23,30 @@ from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary
 
 # The next tick continues a run that stopped for one of these. Any other stop waits for a person.
 PASSING = {None, *CHAIN_GOES_ON, StopCode.THROTTLE, StopCode.LOCK_TIMEOUT}
-UNFINISHED = [
-    dg.DagsterRunStatus[status] for status in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
-]
+# Not STARTED: a killed run stays so, and only its lease can say whether it is live.
+WAITING = [dg.DagsterRunStatus.QUEUED, dg.DagsterRunStatus.STARTING]
 
 
 def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -> dg.ScheduleDefinition:
     if required := [field.name for field in parameters.describe(cls.Params) if field.required]:
         raise InvalidBackfill(f"{cls.name} has a `cron`, so its parameter {required[0]} needs a default.")
 
-    def tick(context: dg.ScheduleEvaluationContext) -> dg.SkipReason | list[dg.RunRequest]:
+    def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.SkipReason | dg.RunRequest]:
         try:
             with catalog.in_repository(context.repository_def).deployment() as deployment:
                 due, reasons = _sort_out(context.instance, cls, all_targets(cls, deployment))
         except Refused as refusal:
-            return dg.SkipReason(str(refusal))
+            due, reasons = [], [str(refusal)]
         skipped = " ".join(reasons[:5]) + (f" {len(reasons) - 5:,} more skip." if len(reasons) > 5 else "")
         if not due:
-            return dg.SkipReason(skipped or f"{cls.name} has no tenants.")
-        if skipped:
+            yield dg.SkipReason(skipped or f"{cls.name} has no tenants.")
+        elif skipped:
             context.log.info(skipped)
-        if has_tenants(cls):
+        if due and has_tenants(cls):
             tenants = [target.scope.tenant for target in due]
             context.instance.add_dynamic_partitions(names.partitions_name(cls), tenants)
-        return [
-            request_for(cls, LaunchConfig(), target.tenant, target.scope.tenant or None) for target in due
-        ]
+        for target in due:
+            yield request_for(cls, LaunchConfig(), target.tenant, target.scope.tenant or None)
 
     try:
         ZoneInfo(cls.cron_timezone)
@@ -70,8 +69,8 @@ def _sort_out(
     instance: dg.DagsterInstance, cls: type[Backfill], targets: list[Target]
 ) -> tuple[list[Target], list[str]]:
     """The targets to launch, and a reason for each of the others."""
-    under_way = instance.get_runs(dg.RunsFilter(job_name=cls.name, statuses=UNFINISHED))
-    launched = {run.tags.get(names.PARTITION_TAG, "") for run in under_way if _yet_to_start(run)}
+    under_way = instance.get_runs(dg.RunsFilter(job_name=cls.name, statuses=WAITING))
+    launched = {run.tags.get(names.PARTITION_TAG, "") for run in under_way}
     due, reasons = [], []
     for target, summary in zip(targets, control.statuses(targets), strict=True):
         waiting = target.scope.tenant in launched and f"{target.scope} has a Dagster run waiting to start."
@@ -80,11 +79,6 @@ def _sort_out(
         else:
             due.append(target)
     return due, reasons
-
-
-def _yet_to_start(run: dg.DagsterRun) -> bool:
-    """A killed run stays STARTED for ever, so only the lease can say whether a started one is live."""
-    return run.status is not dg.DagsterRunStatus.STARTED
 
 
 def _reason_to_skip(target: Target, summary: Summary) -> str | None:

@@ -19,8 +19,9 @@ from backfill_dagster.errors import BackfillError
 from backfill_dagster.events import Event
 from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.errands import PATIENCE, Dispatcher, Errand
+from backfill_dagster.orchestration.errands import Dispatcher, Errand
 from backfill_dagster.orchestration.outbox import Outbox, outbox
+from backfill_dagster.orchestration.reaping import PATIENCE, reap, silent_runs
 from backfill_dagster.state import event_log, migrations, queue, runs, summaries
 from backfill_dagster.status import Scope, Status
 
@@ -74,6 +75,7 @@ class Tick:
         start = self._start % max(len(groups), 1)
         with outbox(self._context.instance) as events:
             visited = self._visit(groups[start:] + groups[:start], events)
+        self._reap({target.scope: target for group in groups for target in group})
         trouble = " ".join(list(dict.fromkeys(self._problems))[:3])
         if trouble:
             self._context.log.warning("%s problem(s): %s", len(self._problems), trouble)
@@ -132,6 +134,12 @@ class Tick:
             with self._apart(errand.target):
                 if request := self._dispatcher.dispatch(errand):
                     self._requests.append(request)
+
+    def _reap(self, targets: dict[Scope, Target]) -> None:
+        for scope, run in silent_runs(self._context.instance, self._catalog.backfills):
+            if scope in targets and time.monotonic() < self._deadline + 2:
+                with self._apart(targets[scope]):
+                    reap(self._context.instance, targets[scope], run)
 
     @contextmanager
     def _apart(self, target: Target) -> Iterator[None]:

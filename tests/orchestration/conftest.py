@@ -1,0 +1,69 @@
+"""Jobs run in this process, on SQLite, unless a test needs more."""
+
+import dagster as dg
+import pytest
+
+from backfill_dagster import DatabaseResource, build_definitions
+from backfill_dagster.engine import control
+from tests.support.dagster import start_dagster  # noqa: F401
+from tests.support.items import ask
+
+
+class Location:
+    """A code location with its instance."""
+
+    def __init__(self, instance, url, classes, **options):
+        self.instance, self.url, self.cls = instance, url, classes[0]
+        self.defs = build_definitions(classes, database=DatabaseResource(url=url), **options)
+        self.cursor = None
+
+    def job(self, name=None):
+        return self.defs.resolve_job_def(name or self.cls.name)
+
+    def config(self, **config):
+        return {"ops": {f"{self.cls.name}_backfill": {"config": config}}}
+
+    def run(self, *, tenant=None, tags=None, **config):
+        tags = (tags or {}) | ({"dagster/partition": tenant} if tenant else {})
+        return self.execute(self.cls.name, self.config(**config), tags)
+
+    def execute(self, name, run_config, tags=None):
+        quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+        return self.job(name).execute_in_process(
+            {**run_config, **quiet}, instance=self.instance, tags=tags, raise_on_error=False
+        )
+
+    def launch(self, request):
+        """Do with a run request what the daemon would."""
+        return self.execute(request.job_name, request.run_config, dict(request.tags))
+
+    def tick(self):
+        repository = self.defs.get_repository_def()
+        context = dg.build_sensor_context(self.instance, self.cursor, repository_def=repository)
+        result = repository.get_sensor_def("backfill_sensor").evaluate_tick(context)
+        self.cursor = result.cursor
+        return result
+
+    def status(self, tenant=None):
+        return ask(control.status, self.cls, self.url, tenant=tenant)
+
+
+@pytest.fixture
+def url(sqlite_url):
+    return sqlite_url
+
+
+@pytest.fixture
+def instance():
+    with dg.DagsterInstance.ephemeral() as instance:
+        yield instance
+
+
+@pytest.fixture
+def locate(instance, url):
+    return lambda *classes, **options: Location(instance, url, classes, **options)
+
+
+def failure_of(result):
+    [event] = result.get_step_failure_events()
+    return event.step_key.partition(".")[2], event.step_failure_data.error

@@ -1,0 +1,225 @@
+"""The sensor: events, the queue and healing."""
+
+import dagster as dg
+import pytest
+import sqlalchemy as sa
+
+from backfill_dagster import Status, StopCode
+from backfill_dagster.engine import control, queueing
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.plan import plan
+from backfill_dagster.orchestration import errands, reaping
+from backfill_dagster.state import event_log, tables
+from tests.support.dagster import materializations, observations
+from tests.support.items import BumpRows, ask, target_of
+
+RunStatus = dg.DagsterRunStatus
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def location(locate, table):
+    table.fill(6)
+    return locate(BumpRows)
+
+
+def enqueue(location, action="run", **settings):
+    with target_of(location.cls, location.url) as target:
+        return queueing.enqueue(Launch(target, overrides=settings, actor="kim"), action)
+
+
+def drain(location):
+    """Tick and launch until nothing is asked for, and return the results."""
+    results = []
+    while requests := location.tick().run_requests:
+        results += map(location.launch, requests)
+    return results
+
+
+def kinds(location):
+    return [seen["event"] for seen in observations(location.instance, "bump") if "event_id" in seen]
+
+
+def dagster_run(location, status, tags=None):
+    """A Dagster run that no process is working on."""
+    run = location.instance.create_run_for_job(location.job(), status=status, tags=tags)
+    location.instance.report_engine_event("Begun.", run)
+    return run
+
+
+def die(location, table, run, **settings):
+    """Leave the state as a worker of this Dagster run does when it is killed."""
+    with target_of(location.cls, location.url) as target:
+        plan(Launch(target, overrides=settings, id=run.run_id, automatic=True))
+    table.execute(tables.shards.update().values(worker="dead", attempts=tables.shards.c.attempts + 1))
+
+
+def test_events_arrive_in_order_and_once(location):
+    location.run(batch_size=2, max_batches=1)
+    location.tick()
+    location.run()
+    location.tick()
+    location.tick()
+    assert kinds(location) == ["started", "note", "paused", "resumed", "completed"]
+
+
+@pytest.mark.parametrize("dies_in", ["emitting", "marking"])
+def test_a_tick_that_dies_loses_and_repeats_nothing(location, monkeypatch, dies_in):
+    report = location.instance.report_runless_asset_event
+
+    def report_and_die(event):
+        report(event)
+        raise Killed
+
+    def die_now(*_):
+        raise Killed
+
+    location.run()
+    with monkeypatch.context() as patch:
+        if dies_in == "emitting":
+            patch.setattr(location.instance, "report_runless_asset_event", report_and_die)
+        else:
+            patch.setattr(event_log, "mark_emitted", die_now)
+        for _ in range(2):
+            with pytest.raises(Killed):
+                location.tick()
+    location.tick()
+    assert kinds(location) == ["started", "note", "completed"]
+
+
+def test_an_event_that_commits_late_is_not_lost(location, table):
+    location.run()
+    late = table.execute(sa.select(tables.events).order_by(tables.events.c.position))[0]
+    table.execute(tables.events.delete().where(tables.events.c.id == late.id))
+    location.tick()
+    table.execute(tables.events.insert().values(late._asdict()))
+    location.tick()
+    assert kinds(location) == ["note", "completed", "started"]
+
+
+def test_a_queued_run_is_a_chain_of_slices_that_starts_fresh_once(location, table):
+    location.run()
+    enqueue(location, fresh=True, batch_size=2, max_batches=1)
+    assert "No daemon" in location.status().queued
+    results = drain(location)
+    assert len(results) >= 3
+    assert all(result.success for result in results)
+    assert (table.column(), location.status().started_by, location.status().queued) == ([2] * 6, "kim", None)
+    assert len(materializations(location.instance, "bump")) == 2
+
+
+def test_queued_dry_runs_and_retries(location, table):
+    table.execute("UPDATE items SET n = 999 WHERE id = 3")
+    request = enqueue(location, "dry_run")
+    drain(location)
+    assert table.execute(sa.select(tables.requests.c.report).filter_by(id=request.id))[0].report
+    location.run()
+    table.execute("UPDATE items SET n = 0 WHERE id = 3")
+    enqueue(location, "retry_failed")
+    assert [result.success for result in drain(location)] == [True]
+    assert table.column() == [1] * 6
+
+
+@pytest.mark.parametrize("requested_already", [False, True])
+def test_a_cancel_between_slices_ends_the_chain(location, table, requested_already):
+    enqueue(location, batch_size=2, max_batches=1)
+    location.launch(*location.tick().run_requests)
+    waiting = location.tick().run_requests if requested_already else []
+    ask(control.cancel, BumpRows, location.url, "kim")
+    assert not any(location.launch(request).success for request in waiting)
+    assert drain(location) == []
+    assert (sum(table.column()), table.execute("SELECT status FROM backfill_runs")) == (2, [("cancelled",)])
+
+
+def test_a_cancel_as_the_last_batch_commits_leaves_one_final_status(locate, table, url):
+    def cancel(event):
+        if event.kind == "batch" and sum(table.column()) == 6:
+            ask(control.cancel, BumpRows, url, "kim")
+
+    table.fill(6)
+    location = locate(BumpRows, subscribers=[cancel])
+    enqueue(location, batch_size=2)
+    assert [result.success for result in drain(location)] == [False]
+    assert [kind for kind in kinds(location) if kind in {"completed", "cancelled"}] == ["cancelled"]
+    assert table.execute("SELECT status FROM backfill_runs") == [("cancelled",)]
+
+
+def test_a_request_outlives_dagster_runs_that_never_plan_but_not_for_ever(location):
+    enqueue(location)
+    keys = set()
+    for _ in range(errands.MISFIRES):
+        [request] = location.tick().run_requests
+        keys.add(request.run_key)
+        run = dagster_run(location, RunStatus.STARTING, request.tags)
+        assert not location.tick().run_requests
+        location.instance.report_run_failed(run)
+    assert len(keys) == errands.MISFIRES
+    assert not location.tick().run_requests
+    assert location.status().queued is None
+    location.tick()
+    assert "could not start it" in observations(location.instance, "bump")[-1]["message"]
+
+
+def test_terminating_a_waiting_slice_ends_the_chain(location):
+    enqueue(location, batch_size=2, max_batches=1)
+    location.launch(*location.tick().run_requests)
+    [request] = location.tick().run_requests
+    dagster_run(location, RunStatus.CANCELED, request.tags)
+    assert drain(location) == []
+    assert (location.status().stop_code, location.status().queued) == (StopCode.TERMINATED, None)
+
+
+def test_a_dead_run_is_healed_with_its_own_settings(location, table):
+    die(location, table, dagster_run(location, RunStatus.FAILURE), batch_size=2)
+    assert [result.success for result in drain(location)] == [True]
+    assert (location.status().batches, table.column()) == (3, [1] * 6)
+
+
+def test_healing_ends_with_the_tries(location, table):
+    die(location, table, dagster_run(location, RunStatus.FAILURE), tries=1)
+    assert [result.success for result in drain(location)] == [False]
+    assert (location.status().status, sum(table.column())) == (Status.FAILED, 0)
+
+
+def test_no_healing_beside_a_pending_retry_or_after_terminate(location, table):
+    die(location, table, dagster_run(location, RunStatus.FAILURE, {"dagster/will_retry": "true"}))
+    assert drain(location) == []
+    die(location, table, dagster_run(location, RunStatus.CANCELED))
+    assert drain(location) == []
+    assert location.status().stop_code is StopCode.TERMINATED
+
+
+def test_no_healing_beside_a_live_worker(locate, table):
+    def tick(event):
+        if event.kind == "batch":
+            asked.extend(location.tick().run_requests)
+
+    table.fill(6)
+    location, asked = locate(BumpRows, subscribers=[tick]), []
+    enqueue(location, batch_size=2)
+    assert location.run(batch_size=2).success
+    assert asked == []
+    assert "started" in kinds(location)
+
+
+def test_a_dagster_run_that_stays_started_gets_a_margin(location, table, monkeypatch):
+    run = dagster_run(location, RunStatus.STARTED)
+    die(location, table, run)
+    assert drain(location) == []
+    monkeypatch.setattr(errands, "LEASES_OF_SILENCE", 0)
+    assert [result.success for result in drain(location)] == [True]
+    assert location.instance.get_run_by_id(run.run_id).status is RunStatus.FAILURE
+
+
+def test_a_killed_run_that_a_person_took_over_frees_its_place_in_the_queue(location, table, monkeypatch):
+    run = dagster_run(location, RunStatus.STARTED)
+    die(location, table, run)
+    location.run()
+    location.tick()
+    assert location.instance.get_run_by_id(run.run_id).status is RunStatus.STARTED
+    monkeypatch.setattr(reaping, "SILENCE", 0)
+    location.tick()
+    assert location.instance.get_run_by_id(run.run_id).status is RunStatus.FAILURE
