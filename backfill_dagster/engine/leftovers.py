@@ -8,6 +8,7 @@ from itertools import islice
 import sqlalchemy as sa
 
 from backfill_dagster.database import keys
+from backfill_dagster.database.connect import Database
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.engine import control
 from backfill_dagster.engine.attempts import attempt, summary_of
@@ -26,7 +27,7 @@ from backfill_dagster.state.failures import FailedRow, Failure
 from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.tally import Tally
-from backfill_dagster.status import Status, Stop, Summary
+from backfill_dagster.status import Scope, Status, Stop, Summary
 
 Due = list[tuple[Run, dict[KeyValue, int]]]
 
@@ -58,6 +59,22 @@ def counts(target: Target) -> Tally:
             for in_doubt in (False, True)
         }
     return Tally(failed=Tally.of(found[False]).failed, in_doubt=Tally.of(found[True]).in_doubt)
+
+
+def left_by_earlier_runs(database: Database) -> dict[Scope, int]:
+    """The listed rows of runs that are not their scope's latest, which its summary does not count."""
+    if not migrations.has_state(database):
+        return {}
+    stored, shards = tables.runs, tables.shards
+    left = sa.func.sum(shards.c.in_doubt + sa.case((_CURRENT, shards.c.failed), else_=0))
+    select = (
+        sa.select(stored.c.name, stored.c.tenant, left)
+        .join_from(stored, shards, shards.c.run_id == stored.c.id)
+        .where(sa.or_(shards.c.failed != 0, shards.c.in_doubt != 0), ~summaries.LATEST_OF_SCOPE)
+        .group_by(stored.c.name, stored.c.tenant)
+    )
+    with database.reading() as connection:
+        return {Scope(name, tenant): int(rows) for name, tenant, rows in connection.execute(select) if rows}
 
 
 def failed_runs(targets: Sequence[Target]) -> list[Summary]:
