@@ -6,21 +6,29 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from backfill_dagster.backfill import Backfill
+from backfill_dagster.console.looks import Look, look_of
 from backfill_dagster.console.person import Person
-from backfill_dagster.engine import control
+from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.target import Deployment, Target, all_targets
 from backfill_dagster.errors import Refused
-from backfill_dagster.status import Summary
+from backfill_dagster.status import Scope, Summary
 
 SLOW_SECONDS = 0.2
 USABLE_SECONDS = 60
 
 
+class Entry(NamedTuple):
+    run: Summary
+    look: Look
+    left_earlier: int  # rows that earlier runs left failed or in doubt
+
+
 @dataclass(frozen=True)
 class Reading:
-    summaries: list[Summary]
+    entries: list[Entry]
     started: float
     seconds: float
 
@@ -28,9 +36,9 @@ class Reading:
     def age(self) -> float:
         return time.monotonic() - self.started
 
-    def visible_to(self, person: Person) -> list[Summary]:
+    def visible_to(self, person: Person) -> list[Entry]:
         allowed = person.tenant_names()
-        return [summary for summary in self.summaries if allowed is None or summary.tenant in allowed]
+        return [entry for entry in self.entries if allowed is None or entry.run.tenant in allowed]
 
 
 class Board:
@@ -56,10 +64,10 @@ class Board:
         with self._busy:
             if self._last is None or self._last is last:  # or another page has just done it
                 deployment, started = self._deployment(), time.monotonic()
-                self._last = Reading(self._summaries(deployment), started, time.monotonic() - started)
+                self._last = Reading(self._entries(deployment), started, time.monotonic() - started)
             return self._last
 
-    def _summaries(self, deployment: Deployment) -> list[Summary]:
+    def _entries(self, deployment: Deployment) -> list[Entry]:
         targets: list[Target] = []
         unlisted = []
         for cls in self._classes:
@@ -67,4 +75,10 @@ class Board:
                 targets += all_targets(cls, deployment)
             except Refused as refusal:
                 unlisted.append(Summary(name=cls.name, problem=str(refusal)))
-        return unlisted + control.statuses(targets)
+        latest = control.statuses(targets)
+        left: dict[Scope, int] = {}
+        readable = (target for target, run in zip(targets, latest, strict=True) if run.run_id)
+        for database in {target.database for target in readable}:
+            left |= leftovers.left_by_earlier_runs(database)
+        counted = ((run, left.get(run.scope, 0)) for run in unlisted + latest)
+        return [Entry(run, look_of(run, rows), rows) for run, rows in counted]

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from starlette.responses import RedirectResponse, Response
 
 from backfill_dagster.console.charts import chart_of
-from backfill_dagster.console.looks import GROUPS, look_of
+from backfill_dagster.console.forms import as_typed
+from backfill_dagster.console.looks import GROUPS
 from backfill_dagster.console.rendering import PAGE_SIZE, Paging, link
 from backfill_dagster.console.visit import Visit, checked_id, not_found
 from backfill_dagster.dry_run import DryRunReport
@@ -28,8 +29,8 @@ def overview(visit: Visit) -> Response:
     reading, search, group = visit.site.board.read(), visit.query("q").strip(), visit.query("show")
     words = search.casefold().split()
     found = [
-        (run, look_of(run))
-        for run in reading.visible_to(visit.person)
+        (run, look)
+        for run, look, _ in reading.visible_to(visit.person)
         if all(word in f"{run.name} {run.tenant or ''}".casefold() for word in words)
     ]
     counts = Counter(look.group for _, look in found)
@@ -102,4 +103,7 @@ def rows_page(visit: Visit, *, in_doubt: bool) -> Response:
 def request_page(visit: Visit) -> Response:
     request = visit.stored_request()
     report = request.report and DryRunReport.model_validate(request.report)
-    return visit.render("request.html", request=request, report=report)
+    answers = [block.splitlines() for block in report.text().split("\n\n")[1:]] if report else []
+    again = {f"param.{name}": as_typed(value) for name, value in request.params.items()}
+    again |= {f"setting.{name}": as_typed(value) for name, value in request.settings.items()}
+    return visit.render("request.html", request=request, answers=answers, again=again)

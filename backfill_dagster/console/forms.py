@@ -27,14 +27,14 @@ class Box:
 
     @property
     def touched(self) -> bool:
-        return self.text != _as_typed(self.field.default)
+        return self.text != as_typed(self.field.default)
 
     def options(self) -> list[tuple[str, str]]:
         """Values and labels. Without a default the first is blank, so that nothing is chosen by accident."""
         if self.field.kind == "boolean":
             listed = [("true", "Yes"), ("false", "No")]
         else:
-            listed = [(text, text) for text in map(_as_typed, self.field.choices) if text]
+            listed = [(text, text) for text in map(as_typed, self.field.choices) if text]
         return listed if self.field.default is not None else [("", "Choose…"), *listed]
 
 
@@ -42,7 +42,7 @@ def read_boxes(fields: Sequence[ParameterField], group: str, form: Form) -> list
     """Only these fields are read, so nothing else in the form can reach a launch."""
     boxes = []
     for field in fields:
-        box = Box(field, group, _as_typed(field.default))
+        box = Box(field, group, as_typed(field.default))
         typed, uploads = form.get(box.name), form.get(f"file.{box.name}")
         try:
             if typed:
@@ -64,7 +64,7 @@ def supplied(boxes: Sequence[Box]) -> dict[str, str]:
     return {box.field.name: box.text for box in boxes if box.touched}
 
 
-def _as_typed(value: Any) -> str:
+def as_typed(value: Any) -> str:
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from backfill_dagster.console.formats import counted
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.queue import Request
 from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary
@@ -30,7 +31,15 @@ class Look:
     note: str | None = None
 
 
-def look_of(run: Summary) -> Look:
+def look_of(run: Summary, left_earlier: int = 0) -> Look:
+    look = _own_look(run)
+    if left_earlier and look.group in {"idle", "done"}:
+        note = f"Earlier runs left {counted(left_earlier, 'row')} failed or in doubt."
+        return Look("Rows left over", "warn", "attention", note)
+    return look
+
+
+def _own_look(run: Summary) -> Look:
     if run.problem:
         return Look("Unreadable", "bad", "attention", run.problem)
     if run.status is Status.INTERRUPTED:

@@ -9,19 +9,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from starlette.responses import Response
 
-from backfill_dagster.console.looks import look_of
+from backfill_dagster.console.board import Entry
 from backfill_dagster.console.rendering import HEADERS
 from backfill_dagster.console.visit import Visit
 from backfill_dagster.status import Summary
 
 LABELS = ["backfill", "tenant"]
-Gauges = dict[str, tuple[str, Callable[[Summary], float | None]]]
 
-OF_EVERY_BACKFILL: Gauges = {
-    "needs_attention": ("1 if the dashboard lists a problem.", lambda run: look_of(run).group == "attention"),
-    "done": ("1 if the latest run is done.", lambda run: None if run.problem else run.done),
-}
-OF_A_RUN: Gauges = {
+# A reading of None leaves the series out.
+RUN_GAUGES: dict[str, tuple[str, Callable[[Summary], float | None]]] = {
     "rows_expected": ("Rows that matched when the run started.", lambda run: run.total),
     "rows_processed": ("Rows that succeeded.", lambda run: run.processed),
     "rows_changed": ("Rows that were changed.", lambda run: run.changed),
@@ -39,25 +35,32 @@ OF_A_RUN: Gauges = {
 
 @dataclass
 class Figures:
-    summaries: list[Summary]
+    entries: list[Entry]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        status = GaugeMetricFamily("backfill_status", "1 for the present status.", labels=[*LABELS, "status"])
-        for run in self.summaries:
-            status.add_metric(
-                [run.name, run.tenant or "", "unreadable" if run.problem else run.status.value], 1
-            )
-        yield status
-        started = [run for run in self.summaries if run.run_id]
-        for gauges, runs in ((OF_EVERY_BACKFILL, self.summaries), (OF_A_RUN, started)):
-            for name, (meaning, read) in gauges.items():
-                family = GaugeMetricFamily(f"backfill_{name}", meaning, labels=LABELS)
-                for run in runs:
-                    if (value := read(run)) is not None:
-                        family.add_metric([run.name, run.tenant or ""], float(value))
-                yield family
+        status = _gauge("status", "1 for the status that the latest run has.", "status")
+        attention = _gauge("needs_attention", "1 if the dashboard lists a problem.")
+        done = _gauge("done", "1 if the latest run is done.")
+        earlier = _gauge("rows_left_earlier", "Rows that earlier runs left failed or in doubt.")
+        of_runs = [(_gauge(name, meaning), read) for name, (meaning, read) in RUN_GAUGES.items()]
+        for run, look, left_earlier in self.entries:
+            labels = [run.name, run.tenant or ""]
+            status.add_metric([*labels, "unreadable" if run.problem else run.status.value], 1)
+            attention.add_metric(labels, look.group == "attention")
+            if not run.problem:
+                done.add_metric(labels, run.done)
+            if left_earlier:
+                earlier.add_metric(labels, left_earlier)
+            for gauge, read in of_runs if run.run_id else ():
+                if (value := read(run)) is not None:
+                    gauge.add_metric(labels, value)
+        yield from (status, attention, done, earlier, *(gauge for gauge, _ in of_runs))
 
 
 def scrape(visit: Visit) -> Response:
     figures = Figures(visit.site.board.read().visible_to(visit.person))
     return Response(generate_latest(figures), headers=HEADERS, media_type=CONTENT_TYPE_LATEST)
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"backfill_{name}", meaning, labels=[*LABELS, *labels])

@@ -136,11 +136,29 @@ def test_the_backfills_own_guard_has_no_run_anyway(start_console, table):
 
 def test_a_dry_run_shows_its_report(console, table):
     table.fill(3)
-    waiting = console.engineer.open("/backfills/private/launch").press("Dry run")
+    waiting = console.engineer.open("/backfills/chosen/launch").press("Dry run", {"param.item_ids": "1 3"})
     assert "Waiting" in waiting.text
     console.carry_out()
-    assert "n: 0 → 1" in console.engineer.open(waiting.response.url).text
+    report = console.engineer.open(waiting.response.url)
+    assert re.search("How many rows. 2 rows.*n: 0 → 1", report.text)
     assert table.column() == [0, 0, 0]
+    report.press("Go on to a real run").press("Run")
+    console.carry_out()
+    assert table.column() == [1, 0, 1]
+
+
+@everywhere
+def test_a_later_run_does_not_hide_what_an_earlier_one_left(console, table, url):
+    table.fill(2, n=lambda i: 999 * (i == 1))
+    for chosen in ([1], [2]):
+        run_backfill(tasks.Chosen, url, params={"item_ids": chosen}, raise_on_error=False)
+    page = console.engineer.open("/", show="attention")
+    assert "chosen Earlier runs left 1 row failed or in doubt" in page.text
+    assert figures(console)["rows_left_earlier", "chosen"] == 1
+    table.execute(items.update().values(n=0))
+    page.follow("chosen").follow("See and retry").press("Retry 1 row")
+    console.carry_out()
+    assert "Need attention 0" in console.engineer.open("/").text
 
 
 @everywhere
