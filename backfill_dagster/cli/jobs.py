@@ -67,7 +67,7 @@ def launch_all(location: Location, jobs: Sequence[Job], *, several: bool, yes: b
     outcomes = [_outcome(job, summary) for job, summary in zip(jobs, summaries, strict=True)]
     return Report(
         summaries if several else summaries[0],
-        "\n".join(sentence for sentence, _ in outcomes) or "There is nothing to launch.",
+        "\n".join(sentence for sentence, _ in outcomes).rstrip() or "There is nothing to launch.",
         all(green for _, green in outcomes) and not location.problems,
     )
 
@@ -114,7 +114,7 @@ def _noticing_signals() -> Iterator[Callable[[], bool]]:
 
 def _outcome(job: Job, summary: Summary) -> tuple[str, bool]:
     if summary.dry_run is not None:
-        return text.paragraph(summary.dry_run.text()), True
+        return text.paragraph(summary.dry_run.text()) + "\n", True
     if job.queue and not summary.problem:
         follow = summary.scope.command("status")
         return text.line(f"{summary.scope}: {summary.queued} Follow it with {follow}."), True

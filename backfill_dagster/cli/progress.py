@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.constrain import Constrain
 from rich.progress import BarColumn, Progress, ProgressColumn, Task
 from rich.table import Column
 from rich.text import Text
@@ -43,7 +44,7 @@ class Bar(Lines):
         self._before, self._retrying = before, rows_to_retry is not None
         bar = BarColumn(None, table_column=Column(ratio=1))  # takes what the figures leave
         figures = _Figures(Column(no_wrap=True))
-        self.progress = Progress(_Name(), bar, figures, console=console, transient=True, expand=True)
+        self.progress = _Progress(_Name(), bar, figures, console=console, transient=True, expand=True)
         self._task = self.progress.add_task(text.line(before.scope), total=rows_to_retry, failed=0)
 
     def __call__(self, event: Event) -> None:
@@ -64,6 +65,12 @@ class Bar(Lines):
 
     def say(self, sentence: str) -> None:
         self.progress.console.print(Text(sentence), soft_wrap=True)
+
+
+class _Progress(Progress):
+    def get_renderable(self) -> RenderableType:
+        """Leaves room for the terminal's echo of ^C, which would wrap and strand the bar on screen."""
+        return Constrain(super().get_renderable(), Console().width - 5)
 
 
 class _Name(ProgressColumn):

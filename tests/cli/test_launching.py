@@ -47,7 +47,7 @@ def test_parameters_come_from_values_files_and_stdin(cli, table, tmp_path):
 
 def test_a_dry_run_reports_and_changes_nothing(cli, table):
     table.fill(3)
-    assert "3" in cli("run", "bump", "--dry-run").stdout
+    assert "n: 0 → 1" in cli("run", "bump", "--dry-run").stdout
     assert cli.json("run", "bump", "--dry-run", "--samples", 1)["dry_run"]
     assert cli.json("status", "bump")["status"] == "not_started"
     assert table.column() == [0, 0, 0]
