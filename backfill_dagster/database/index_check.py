@@ -68,7 +68,7 @@ def _check(connection: sa.Connection, collection: Collection, rows: int) -> Inde
     if not (access.scans or access.sorts):
         message = f"Each batch seeks along an index on {walk}."
         if filtered and not served and not small:
-            message += f" No index serves the filter, so the run reads the whole table, {SCAN_ROWS:,} rows at a time."
+            message += " No index serves the filter, so the run reads the whole table once, in bounded steps."
         return IndexCheck(True, message, access.plan)
     if small and keyed:
         return IndexCheck(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import sqlalchemy as sa
@@ -37,7 +38,7 @@ def stored_row(connection: sa.Connection, collection: Collection, identity: KeyV
     row: dict[str, Any] = {}
     for table, key in keyed.items():
         select = sa.select(sa.text("*")).select_from(table).where(key.equal_to(identity))
-        row |= connection.execute(select).mappings().first() or {}  # type: ignore[arg-type]
+        row |= connection.execute(select).mappings().first() or {}
     return row
 
 
@@ -48,7 +49,7 @@ def changes_between(before: dict[str, Any], after: dict[str, Any], secrets: list
         if old != new:
             old, new = scrub(old, secrets), scrub(new, secrets)
             # Two long values that begin alike are shown from where they part.
-            alike = len(os.path.commonprefix([old, new]))
+            alike = sum(1 for _ in takewhile(bool, map(operator.eq, old, new)))
             start = alike - _CONTEXT if alike > LONGEST_VALUE - _CONTEXT else 0
             changes.append(Change(column=column, before=cut(old, start), after=cut(new, start)))
     return changes
@@ -93,7 +94,7 @@ def counting_writes(seal: Seal, collection: Collection) -> Iterator[Counter[str]
             if (others := rows - (table in own_tables and verb != "insert")) > 0:
                 writes[f"{_PHRASES.get(verb, 'written to')} {table}"] += others
 
-    listeners = {"before_cursor_execute": settle, "after_cursor_execute": note}
+    listeners: dict[str, Any] = {"before_cursor_execute": settle, "after_cursor_execute": note}
     for event, listener in listeners.items():
         sa.event.listen(connection, event, listener)
     try:

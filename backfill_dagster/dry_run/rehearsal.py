@@ -20,13 +20,15 @@ from backfill_dagster.database.session import run_hook
 from backfill_dagster.database.windows import Window
 from backfill_dagster.database.writeback import Writer
 from backfill_dagster.dry_run.diffs import cut
+from backfill_dagster.dry_run.interception import unwatched
 from backfill_dagster.dry_run.outlook import Outlook
 from backfill_dagster.dry_run.sealed import sealed
 from backfill_dagster.dry_run.side_effects import SideEffects
 from backfill_dagster.engine.batch import work_on
 from backfill_dagster.engine.target import Target, session_on
+from backfill_dagster.engine.watchdog import Watchdog
 from backfill_dagster.engine.work import Outcome
-from backfill_dagster.errors import BackfillError
+from backfill_dagster.errors import BackfillError, InvalidBackfill
 from backfill_dagster.policy.turns import PROBING_GAP
 from backfill_dagster.state.ledger import Ledger
 
@@ -46,8 +48,8 @@ class Rehearsal:
         self.limits = Limits(
             lock=self.dialect.short_lock_wait,
             statement=min(self.settings.statement_timeout, STATEMENT_SECONDS),
-            transaction=self.settings.timeout,
-            idle=self.settings.timeout,
+            transaction=self.settings.timeout + 10,
+            idle=self.settings.timeout + 10,
         )
         self.ledger: Ledger | None = None
         if isinstance(self.backfill, EffectBackfill):
@@ -71,7 +73,9 @@ class Rehearsal:
             if self._repeats_before_run:
                 with self.side_effects.guard("repeat"):
                     self._call_hook(seal, "before_run")
-            yield seal, Sentry(seal.connection, self.dialect, self.collection)
+            sentry = Sentry(seal.connection, self.dialect, self.collection)
+            with self._cutting_off(sentry, self.limits.statement):
+                yield seal, sentry
 
     def work(self, sentry: Sentry, window: Window) -> Outcome:
         sentry.reset()
@@ -92,7 +96,7 @@ class Rehearsal:
                 delattr(self.backfill, name)
 
     def try_hook(self, name: str) -> None:
-        """Call a hook that a run calls once. What `before_run` writes is there for every later transaction."""
+        """Call a hook that a run calls once. Every later transaction has what `before_run` writes."""
         if not overrides(self.backfill, name):
             return
         limits = replace(self.limits, statement=min(self.limits.statement, HOOK_STATEMENT_SECONDS))
@@ -122,10 +126,26 @@ class Rehearsal:
             ):
                 raise BackfillError("A dry run does not issue its DDL.")
 
-        with session_on(self.backfill, self.database, seal.connection) as session:
+        with session_on(self.backfill, self.database, seal.connection, ddl=True) as session:
             session.sentry.on_statement = note
-            run_hook(session, getattr(self.backfill, name))
+            with self._cutting_off(session.sentry, HOOK_STATEMENT_SECONDS):
+                run_hook(session, getattr(self.backfill, name))
         return bool(kinds - {"read"})
+
+    @contextmanager
+    def _cutting_off(self, sentry: Sentry, statement_seconds: float) -> Iterator[None]:
+        """Code that hangs would keep its rows locked."""
+        watchdog = Watchdog(self.database, sentry, self.settings.timeout, statement_seconds)
+        with ExitStack() as stack:
+            with unwatched():
+                stack.enter_context(watchdog)
+            try:
+                with watchdog.timing():
+                    yield
+            except faults.BatchTimeout:
+                raise InvalidBackfill(
+                    f"The backfill's code was cut off after {self.settings.timeout:g} s (`timeout`)."
+                ) from None
 
     @contextmanager
     def _sealed(self, limits: Limits) -> Iterator[Seal]:

@@ -120,7 +120,7 @@ def _conclusions(report: DryRunReport, target: Target, *, reaches_outside: bool)
             "Make it an EffectBackfill."
         )
     if any(not effect.stood_in for effect in report.side_effects):
-        yield "Code stops where a side effect is blocked, so a real run may change and send more than is shown."
+        yield "Code stops at a blocked side effect, so a real run may change and send more than is shown."
     went_through = [sample for sample in report.samples if sample.error is None]
     changed = [sample for sample in went_through if sample.outcome != "no change" or sample.other_writes]
     if went_through and not changed:

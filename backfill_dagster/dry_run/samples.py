@@ -105,7 +105,8 @@ class Sampler:
             if faults.classify(rehearsal.dialect, error) is not Fault.ROW:
                 raise
             try:
-                savepoint.rollback()
+                if savepoint.is_active:  # a failed flush rolls it back
+                    savepoint.rollback()
             except Exception:
                 raise error from None  # it took the whole transaction with it
             return self._failed(identity, error)

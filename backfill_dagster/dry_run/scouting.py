@@ -32,8 +32,8 @@ def scout(rehearsal: Rehearsal) -> Scouted:
     ledger = rehearsal.ledger if migrations.has_state(rehearsal.database) else None
     retries_doubts = getattr(rehearsal.backfill, "idempotent", False)
     started = time.monotonic()
-    for position, (cursor, last) in enumerate(outlook.stretches):
-        windows, ended = windows_for(collection, last), False
+    for position, (first, last) in enumerate(outlook.stretches):
+        windows, cursor, ended = windows_for(collection, last), first, False
         while not ended:
             elapsed, enough = time.monotonic() - started, len(found.rows) >= max(1, outlook.settings.samples)
             seen_all = outlook.count.exact and len(found.rows) + found.in_ledger >= outlook.count.rows
@@ -47,9 +47,8 @@ def scout(rehearsal: Rehearsal) -> Scouted:
                     identities = list(dict.fromkeys(map(tuple, connection.execute(window.identities))))
                     claimed = ledger.confirmed(connection, identities) if ledger else {}
             except (TimeoutError, sa.exc.DBAPIError) as error:
-                if isinstance(error, sa.exc.DBAPIError):
-                    if faults.classify(rehearsal.dialect, error) not in faults.PASSING:
-                        raise
+                if elapsed <= SECONDS and faults.classify(rehearsal.dialect, error) not in faults.PASSING:
+                    raise
                 rehearsal.warn(
                     f"The search for rows to try was cut off ({rehearsal.target.describe(error)})."
                 )

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from backfill_dagster.backfill import RowBackfill
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.keys import KeyValue
@@ -26,7 +25,7 @@ from backfill_dagster.dry_run.rehearsal import PATIENCE, Rehearsal
 from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.scouting import Scouted
 from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
-from backfill_dagster.engine.work import TooMany, WindowFailed, memory_load
+from backfill_dagster.engine.work import TooMany, WindowFailed
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
 from backfill_dagster.policy.turns import GAP_SHARE, Turns
 
@@ -50,6 +49,7 @@ class Timer:
     def __init__(self, rehearsal: Rehearsal, scouted: Scouted, seconds: float) -> None:
         self._rehearsal, self._scouted, self._seconds = rehearsal, scouted, seconds
         self._timed: list[_Timed] = []
+        self._sizer = Sizer(rehearsal.settings.batch_size)
         self._failed_batch = False
         self.tried = self.failed = 0
 
@@ -89,18 +89,18 @@ class Timer:
         )
 
     def _measure_statements(self) -> None:
-        rehearsal, collection = self._rehearsal, self._rehearsal.collection
-        keyed = sa.select(*collection.identity.raw).where(
-            collection.identity.equal_to(self._scouted.rows[0][0])
-        )
-        with rehearsal.database.reading() as connection:
-            trip = min(_seconds_of(connection, sa.text("SELECT 1")) for _ in range(3))
-            self._statement = statistics.median(_seconds_of(connection, keyed) for _ in range(9))
-            self._sizer = Sizer(rehearsal.settings.batch_size)
-            if isinstance(rehearsal.backfill, RowBackfill):
-                sample = list(connection.execute(collection.sample()))
-                self._sizer.fit(len(sample), memory_load(sample))
+        rehearsal, identity = self._rehearsal, self._rehearsal.collection.identity
+
+        def keyed() -> sa.Select[Any]:
+            return sa.select(*identity.raw).where(identity.equal_to(self._scouted.rows[0][0]))
+
+        with sealed(rehearsal.database, STATE_LIMITS, write=False) as seal:
+            trip = min(_seconds_of(seal.connection, lambda: sa.text("SELECT 1")) for _ in range(3))
+            self._statement = statistics.median(_seconds_of(seal.connection, keyed) for _ in range(9))
+            with unwatched():
+                self._commit = seal.commit_seconds()
         self._turns = Turns(trip, single_writer=rehearsal.dialect.single_writer)
+        self._turns.commit_took(self._commit)
 
     def _has_time(self) -> bool:
         """It runs a little over for the sake of one batch after the warm-up."""
@@ -128,8 +128,8 @@ class Timer:
     def _time_batches(self, sampled_seconds_per_row: float) -> None:
         if PATIENCE / SMALLEST_TUNED < sampled_seconds_per_row < math.inf:
             self._sizer.narrow(PATIENCE / sampled_seconds_per_row)
-        for cursor, last in self._scouted.stretches:
-            windows, ended = windows_for(self._rehearsal.collection, last), False
+        for first, last in self._scouted.stretches:
+            windows, cursor, ended = windows_for(self._rehearsal.collection, last), first, False
             while not ended:
                 size = self._sizer.size
                 self._window: Window | None = None
@@ -149,7 +149,7 @@ class Timer:
                     if not isinstance(error, WindowFailed):
                         self._sizer.narrow(size // 2)
                 if self._window:
-                    cursor, ended = self._window.upper, self._window.last  # noqa: PLW2901
+                    cursor, ended = self._window.upper, self._window.last
 
     def _time_batch(self, windows: Windows, cursor: KeyValue | None, size: int) -> None:
         rehearsal = self._rehearsal

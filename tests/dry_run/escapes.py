@@ -219,6 +219,11 @@ def pipe_to_an_earlier_process(at):
         yield lambda token: (process.stdin.write(f"{token}\n".encode()), process.stdin.flush())
 
 
+@simple_case("file", "write")
+def file_written(at, token):
+    (at.directory / token).write_text("exported")
+
+
 @simple_case("socket", HOST)
 def tcp(at, token):
     with socket.create_connection((HOST, at.tcp)) as connection:

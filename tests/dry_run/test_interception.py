@@ -2,15 +2,18 @@ import asyncio
 import io
 import os
 import queue
+import shutil
 import smtplib
 import socket
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
 from uuid import uuid4
 
 import dagster as dg
@@ -22,18 +25,9 @@ import sqlalchemy as sa
 from backfill_dagster.dry_run.interception import Blocked, Escape, intercept, unwatched
 from backfill_dagster.dry_run.interception.statements import is_harmless
 from tests.dry_run import escapes as ways
-from tests.dry_run.listeners import HOST, Listeners, wait_until
+from tests.dry_run.listeners import HOST, wait_until
 
 PATIENT = 20  # seconds of grace, which a test spends only if it is about to fail
-
-
-@pytest.fixture(scope="module")
-def at(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as environment:
-        environment.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        environment.setenv("no_proxy", HOST)
-        with Listeners(tmp_path_factory.mktemp("listeners")) as listeners:
-            yield listeners
 
 
 def token():
@@ -266,6 +260,7 @@ def test_libraries_are_guarded_when_the_handler_imports_them_and_not_imported_ot
     during, after = token(), token()
     program = f"""
 import sys
+import tempfile
 from backfill_dagster.dry_run.interception import Blocked, intercept
 with intercept() as escapes:
     assert not {{"httpx", "urllib3", "grpc", "celery", "psycopg2", "smtplib"}} & set(sys.modules)
@@ -282,3 +277,18 @@ print(*(escape.target for escape in escapes), sep=", ")
     assert output == f"POST {HOST}, CREATE on SQLite other.db\n"
     assert at.saw(after)
     assert not at.saw(during)
+
+
+def test_files_stay_as_they_are_but_scratch_files_work(tmp_path):
+    kept = tmp_path / "kept"
+    kept.write_text("data")
+    attempts = [kept.unlink, lambda: kept.rename(tmp_path / "moved"), lambda: shutil.rmtree(tmp_path)]
+    with intercept() as escapes:
+        for attempt in [*attempts, lambda: kept.write_text(""), (tmp_path / "new").mkdir]:
+            with pytest.raises(Blocked):
+                attempt()
+        with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as file:
+            file.write(kept.read_bytes())
+            Path(folder, "copy").write_text("data")
+    assert [escape.target for escape in escapes] == ["remove", "move", "remove", "write", "write"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["data"]

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from . import databases, mail, processes, remote_calls, sockets, threads, web
+from . import databases, files, mail, processes, remote_calls, sockets, threads, web
 from .hooks import Installation
 from .watch import Blocked, Escape, Watch, block, owning, unwatched, watching
 
 __all__ = ["Blocked", "Escape", "block", "intercept", "owning", "unwatched"]
 
 _installation = Installation(
-    hook for part in (databases, mail, processes, remote_calls, sockets, threads, web) for hook in part.HOOKS
+    hook
+    for part in (databases, files, mail, processes, remote_calls, sockets, threads, web)
+    for hook in part.HOOKS
 )
 
 

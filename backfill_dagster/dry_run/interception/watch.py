@@ -10,7 +10,9 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from backfill_dagster.errors import BackfillError
 
-Kind = Literal["mail", "http", "job", "subprocess", "socket", "database", "grpc", "thread", "unwatched"]
+Kind = Literal[
+    "mail", "http", "job", "subprocess", "socket", "database", "file", "grpc", "thread", "unwatched"
+]
 State = TypeVar("State")
 
 
