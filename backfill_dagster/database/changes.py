@@ -95,17 +95,9 @@ class CoreChanges(Changes):
     def __init__(self, session: BatchSession, collection: Collection, writer: Writer) -> None:
         super().__init__(session, collection, writer)
         self._writes: list[Write] = []
-        selected = list(collection.select.selected_columns)
-        self._positions = {
-            name: position
-            for name, column in collection.columns.items()
-            for position, candidate in enumerate(selected)
-            if candidate is column or candidate._deannotate() is column
-        }
+        self._positions = collection.positions
         self._mutable = {
-            position: name
-            for name, position in self._positions.items()
-            if is_mutable(selected[position].type)
+            at: name for name, at in self._positions.items() if is_mutable(collection.columns[name].type)
         }
 
     def _before(self, row: Any) -> Any:

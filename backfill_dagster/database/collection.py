@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 from typing import Any
 from uuid import UUID
 
@@ -14,12 +15,22 @@ from sqlalchemy.sql import operators, visitors
 
 from backfill_dagster.database.dialect import Clause, Column, Dialect
 from backfill_dagster.database.key_choice import StoredTable
-from backfill_dagster.database.keys import Key, KeyValue, raw
+from backfill_dagster.database.keys import Key, KeyValue
 from backfill_dagster.errors import InvalidBackfill
 from backfill_dagster.settings import suggest
 
 LONG_LIST = 500
 _LAZY = {"select", True, "raise", "raise_on_sql", "noload", "dynamic", "write_only"}
+_UNCONVERTED = {
+    sa.Integer,
+    sa.BigInteger,
+    sa.SmallInteger,
+    sa.INTEGER,
+    sa.BIGINT,
+    sa.String,
+    sa.VARCHAR,
+    sa.Text,
+}
 _EXAMPLE = "such as `sa.select(User).where(User.slug.is_(None))`"
 
 
@@ -75,6 +86,12 @@ class Collection:
         self.plain = not (self.joined or inherits or select._with_options)
         eager = any(link.lazy not in _LAZY for link in self.mapper.relationships) if self.mapper else False
         self.loads_others = self.selects_objects and bool(eager or select._with_options)
+        selected = {column._deannotate(): position for position, column in enumerate(select.selected_columns)}
+        self.positions = {
+            name: selected[column] for name, column in self.columns.items() if column in selected
+        }
+        self.row_bytes = self.stored.bytes_of({self.columns[name].name for name in self.positions})
+        self._identity_in_row = self._identity_readers()
 
     @property
     def signature(self) -> str:
@@ -117,20 +134,34 @@ class Collection:
         """Have the server read the statement, so that a missing column shows before any row changes."""
         connection.execute(self.select.limit(0))
 
-    def sample(self) -> sa.Select[Any]:
-        """A few unconverted rows of the table, as wide as those that are selected."""
-        names = {getattr(column, "name", None) for column in self.select.selected_columns} | self.key_names
-        return sa.select(*(raw(column) for column in self.table.columns if column.name in names)).limit(8)
-
     def load(self, session: orm.Session, select: sa.Select[Any]) -> dict[KeyValue, Any]:
         """The selected rows by identity, in order. A row that a join repeats is there once."""
-        width = 1 if self.selects_objects else len(select.selected_columns)
+        if self._identity_in_row is not None:
+            result = session.execute(select)
+            if self.selects_objects:
+                rows = (result.scalars().unique() if self.loads_others else result.scalars()).all()
+            else:
+                rows = result.all()
+            parts = [map(read, rows) for read in self._identity_in_row]
+            return dict(zip(zip(*parts, strict=True), rows, strict=True))
         result = session.execute(select.add_columns(*(column.label(None) for column in self.identity.raw)))
         if self.selects_objects:
             return {row[1:]: row[0] for row in result.unique(lambda row: id(row[0]))}
-        frozen = result.freeze()
-        rows = frozen().columns(*range(width)).all()
-        return dict(zip([tuple(row[width:]) for row in frozen.data], rows, strict=True))
+        width, frozen = len(select.selected_columns), result.freeze()
+        visible = frozen().columns(*range(width)).all()
+        return dict(zip([tuple(row[width:]) for row in frozen.data], visible, strict=True))
+
+    def _identity_readers(self) -> list[Callable[[Any], Any]] | None:
+        """How to read the identity from a loaded row, where it is there and no type converts it."""
+        readers: list[Callable[[Any], Any]] = []
+        for column in self.identity.columns:
+            names = [name for name, candidate in self.columns.items() if candidate is column]
+            if type(column.type) not in _UNCONVERTED or names[-1] not in self.positions:
+                return None
+            readers.append(
+                attrgetter(names[-1]) if self.selects_objects else itemgetter(self.positions[names[-1]])
+            )
+        return readers
 
 
 def _refuse_unwindowable(select: Any) -> None:
@@ -162,6 +193,10 @@ def _shallow(element: Any) -> list[Any]:
 def _walked_table(select: sa.Select[Any], mapper: orm.Mapper[Any] | None, *, objects: bool) -> sa.Table:
     if objects and len(select.column_descriptions) > 1:
         raise InvalidBackfill("A collection selects one ORM class, or columns. Select the class alone.")
+    if any(
+        isinstance(column, sa.TextClause) or "bundle" in column._annotations for column in select._raw_columns
+    ):
+        raise InvalidBackfill("A collection cannot select `text()` or a bundle. Use `sa.literal_column`.")
     table = mapper.base_mapper.local_table if mapper else next(iter(select.columns_clause_froms), None)
     if not isinstance(table, sa.Table):
         raise InvalidBackfill(f"A collection must start with a table or ORM class, not an alias, {_EXAMPLE}.")

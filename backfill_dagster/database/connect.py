@@ -10,6 +10,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from backfill_dagster.database.dialect import Dialect, Limits
+from backfill_dagster.database.faults import TransactionLost
 from backfill_dagster.database.mysql import MySQL
 from backfill_dagster.database.postgresql import PostgreSQL
 from backfill_dagster.database.sqlite import SQLite
@@ -93,6 +94,14 @@ class Database:
             except BaseException:
                 roll_back(connection)
                 raise
+
+
+def end_read(connection: sa.Connection) -> None:
+    """End the server's transaction and keep SQLAlchemy's, so that a session's objects stay loaded."""
+    try:
+        connection.connection.rollback()
+    except connection.dialect.loaded_dbapi.Error:
+        raise TransactionLost("the connection was lost") from None
 
 
 def roll_back(connection: sa.Connection) -> None:

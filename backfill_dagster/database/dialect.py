@@ -141,6 +141,9 @@ class Dialect(ABC):
         left, right = sa.tuple_(*columns), sa.tuple_(*values)
         return left > right if after else left <= right
 
+    def size_of(self, column: Column, stored_type: sa.types.TypeEngine[Any]) -> sa.ColumnElement[int]:
+        return sa.func.length(column, type_=sa.Integer)
+
     def locking(self, select: sa.Select[Any], tables: Sequence[Any], *, wait: bool) -> sa.Select[Any]:
         return select.with_for_update(of=tables, key_share=True)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import reduce
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,6 +21,7 @@ _WALKABLE = (
     sa.types.NullType,  # a SQLite column without a type
 )
 _UNWALKABLE = (sa.Float, mysql.ENUM, mysql.SET)  # these do not compare as they sort or print
+_SMALL = (sa.Integer, sa.Numeric, sa.Float, sa.Boolean, sa.Uuid, sa.Date, sa.DateTime, sa.Time, sa.Enum)
 _ADVICE = "Set `key` to columns that are NOT NULL and never change, or remove it to walk the primary key."
 
 
@@ -72,6 +75,17 @@ class StoredTable:
                     f"or repeated. {_ADVICE}"
                 )
         return walked, identity
+
+    def bytes_of(self, names: Collection[object]) -> sa.ColumnElement[int] | None:
+        """About the memory that a row's values in these columns take, if some have no small limit."""
+        sizes = []
+        for column in self.table.columns:
+            kind = self.columns.get(column.name.lower(), {}).get("type", sa.Integer())
+            short = 0 < (getattr(kind, "length", None) or 0) <= 1_000
+            if column.name in names and not short and not isinstance(kind, _SMALL):
+                parsed = 5 if isinstance(kind, sa.JSON | sa.ARRAY) else 1
+                sizes.append(sa.func.coalesce(self._dialect.size_of(column, kind), 0) * parsed)
+        return reduce(operator.add, sizes) if sizes else None
 
     def _is_unique(self, columns: Sequence[Column]) -> bool:
         names = {column.name.lower() for column in columns}

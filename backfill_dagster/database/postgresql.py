@@ -13,7 +13,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.dialect import Access, Dialect, Explain, Fault, Grid, Limits
+from backfill_dagster.database.dialect import Access, Column, Dialect, Explain, Fault, Grid, Limits
 
 _FAULTS = {
     **dict.fromkeys(["40P01", "40001"], Fault.BUSY),
@@ -114,6 +114,11 @@ class PostgreSQL(Dialect):
             if name := getattr(details, f"{kind}_name", None):
                 return f"{kind} {name}"
         return None
+
+    def size_of(self, column: Column, stored_type: sa.types.TypeEngine[Any]) -> sa.ColumnElement[int]:
+        # Of text and bytes this reads only the header, however large the value.
+        measured = column if isinstance(stored_type, sa.LargeBinary) else sa.cast(column, sa.Text)
+        return sa.func.octet_length(measured, type_=sa.Integer)
 
     def write_grid(self, connection: sa.Connection, grid: Grid) -> int | None:
         names = connection.dialect.identifier_preparer

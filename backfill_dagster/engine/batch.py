@@ -44,6 +44,7 @@ class Committed:
     failed: list[Failure] = field(default_factory=list)
     rows: int = 0
     seconds: float = 0  # for which it held locks
+    commit_seconds: float | None = None
     load: float = 0
     last: bool = False
     stopped: bool = False  # by a request, before any work
@@ -73,9 +74,12 @@ def run_batch(worker: Worker, attempt: Attempt) -> Committed:
         tally += failures.record(connection, worker.run.id, failed)
         worker.close(checkpoint, tally, window.upper, finished=window.last)
         mark = worker.database.dialect.other_writers_mark(connection)
-        reached_commit.append(True)
-    seconds = time.monotonic() - locked_at
-    return Committed(tally, failed, outcome.rows, seconds, outcome.load, window.last, other_writers_mark=mark)
+        reached_commit.append(time.monotonic())
+    ended = time.monotonic()
+    timings = ended - locked_at, ended - reached_commit[0]
+    return Committed(
+        tally, failed, outcome.rows, *timings, outcome.load, window.last, other_writers_mark=mark
+    )
 
 
 def work_on(backfill: Backfill, sentry: Sentry, window: Window, writer: Writer, patience: float) -> Outcome:
@@ -111,9 +115,9 @@ def _lock_only_row(worker: Worker, window: Window, attempt: Attempt) -> None:
 
 
 @contextmanager
-def _blaming_the_window_at_commit(worker: Worker) -> Iterator[list[bool]]:
+def _blaming_the_window_at_commit(worker: Worker) -> Iterator[list[float]]:
     """A deferred constraint fails only at COMMIT."""
-    reached_commit: list[bool] = []
+    reached_commit: list[float] = []
     try:
         yield reached_commit
     except sa.exc.DBAPIError as error:

@@ -14,7 +14,7 @@ from typing import Any, cast
 from backfill_dagster.backfill import EffectBackfill
 from backfill_dagster.database import faults, keys
 from backfill_dagster.database.changes import EarlierRowFailed, changes_for
-from backfill_dagster.database.connect import roll_back
+from backfill_dagster.database.connect import end_read, roll_back
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
@@ -156,7 +156,9 @@ class EffectBatches:
             try:
                 database.dialect.begin(self._connection, self._limits, write=False)
                 select = window.rows.where(collection.identity.equal_to(identity))
-                return collection.load(session, select).get(identity)
+                row = collection.load(session, select).get(identity)
+                end_read(self._connection)  # not even a read lock is held while performing
+                return row
             except Exception:
                 session.discard()
                 roll_back(self._connection)
@@ -166,7 +168,6 @@ class EffectBatches:
         if row is None:  # it stopped matching while we claimed it
             roll_back(self._connection)
             return persistently(database, partial(self._settle_apart, identity, Tally(), [], None))
-        self._connection.connection.rollback()  # not even a read lock is held while performing
 
         changes = changes_for(session, collection, worker.writer)
         session.autoflush, self._reading = False, False

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from backfill_dagster.backfill import RowBackfill
 from backfill_dagster.engine.batch import Attempt, Committed, run_batch
 from backfill_dagster.engine.effects import EffectBatches
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.engine.progress import Progress
 from backfill_dagster.engine.setbacks import Setbacks
 from backfill_dagster.engine.stopping import Stopping
-from backfill_dagster.engine.work import TooMany, memory_load
+from backfill_dagster.engine.work import TooMany
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.policy.sizing import Sizer
 from backfill_dagster.policy.turns import Turns
 from backfill_dagster.status import Stop, StopCode
 
+ALLOCATIONS_PER_COLLECTION = 200_000
 EFFECT_BATCH_SECONDS = 1.0  # effects hold no locks, so their size only sets how often the throttle is asked
 
 
@@ -32,6 +35,10 @@ class Loop:
 
     def run(self) -> Stop | None:
         """Work until the shard is finished (None) or there is a reason to stop."""
+        with fewer_collections():
+            return self._run()
+
+    def _run(self) -> Stop | None:
         worker, setbacks, first = self._worker, Setbacks(self._worker, self._sizer), True
         while True:
             attempt = Attempt(self._sizer.size, self._patience(), setbacks.wait_for_lock, setbacks.blamed)
@@ -50,7 +57,8 @@ class Loop:
                 return None
             if batch.stopped and (stop := self._stopping.requested()):
                 return stop
-            time.sleep(self._turns.gap_after(batch.seconds, batch.other_writers_mark, time.monotonic()))
+            if not self._effects:  # those hold the lock only for moments
+                time.sleep(self._turns.gap_after(batch.other_writers_mark, time.monotonic()))
 
     def _obey_throttle(self, attempt: Attempt, *, first: bool) -> Stop | None:
         """Wait for as long as the throttle says, and size the attempt. `first` skips the ordinary sleep."""
@@ -66,6 +74,7 @@ class Loop:
                 return None
 
     def _committed(self, attempt: Attempt, batch: Committed) -> None:
+        self._turns.commit_took(batch.commit_seconds)
         budget = EFFECT_BATCH_SECONDS if self._effects else self._turns.hold_seconds
         self._sizer.committed(attempt.size, batch.rows, batch.seconds / budget, batch.load)
         self._pacer.committed(None if self._effects or attempt.wait_for_lock else batch.seconds, batch.rows)
@@ -83,14 +92,24 @@ class Loop:
         return float("inf") if self._worker.settings.batch_size else max(0.25, self._turns.hold_seconds * 5)
 
     def _measure(self) -> Turns:
-        """Learn the round-trip time, and how wide the rows are before a thousand of them are loaded."""
-        worker, collection, trips = self._worker, self._worker.collection, []
-        with worker.database.reading() as connection:
+        dialect, trips = self._worker.database.dialect, []
+        with self._worker.database.reading() as connection:
             for _ in range(3):
                 started = time.monotonic()
                 connection.exec_driver_sql("SELECT 1")
                 trips.append(time.monotonic() - started)
-            if isinstance(worker.backfill, RowBackfill):
-                sample = list(connection.execute(collection.sample()))
-                self._sizer.fit(len(sample), memory_load(sample))
-        return Turns(min(trips), single_writer=worker.database.dialect.single_writer)
+        return Turns(min(trips), single_writer=dialect.single_writer)
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """A batch's objects die with it, so looking for cycles among them every 700 allocations is waste."""
+    thresholds = gc.get_threshold()
+    if not 0 < thresholds[0] < ALLOCATIONS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION, 2, thresholds[2])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

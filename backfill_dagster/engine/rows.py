@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from backfill_dagster.database import faults
@@ -19,7 +20,7 @@ from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession
 from backfill_dagster.database.windows import Window
 from backfill_dagster.database.writeback import Write, Writer
-from backfill_dagster.engine.work import Outcome, TooMany, WindowFailed, memory_load
+from backfill_dagster.engine.work import Outcome, TooMany, WindowFailed, fit_in_memory
 from backfill_dagster.policy.sizing import SMALLEST_TUNED
 
 Part = list[KeyValue]
@@ -44,10 +45,10 @@ class RowWork:
         self._settled = 0
 
     def run(self) -> Outcome:
+        memory = fit_in_memory(self._sentry.connection, self._window)
         self._loaded = self._collection.load(self._session, self._collection.locking(self._window.rows))
         self._deadline = time.monotonic() + self._patience
         self._size = len(self._loaded)
-        memory = memory_load(list(self._loaded.values()))
         parts = [list(self._loaded)]
         while parts:
             if part := parts.pop():
@@ -96,7 +97,7 @@ class RowWork:
                 or session.flush_error is not None
                 or position == len(part)
             )
-            self._roll_back(savepoint, error)
+            self._roll_back(savepoint.rollback, error)
             return self._split(part, position, error, in_flush=in_flush)
         finally:
             self._loaded, self._sentry.on_statement = {}, None
@@ -157,21 +158,28 @@ class RowWork:
     def _write_apart(self, writes: list[Write]) -> dict[KeyValue, BaseException]:
         """Write rows that depend on nothing else, halving around those that the database rejects."""
         failed: dict[KeyValue, BaseException] = {}
-        groups, connection = [writes] if writes else [], self._sentry.connection
+        send, at_savepoint, settled = self._sentry.connection.exec_driver_sql, False, 0
+        groups, bad_until = [writes] if writes else [], 0  # a bad row lies before position `bad_until`
         while groups:
             group = groups.pop()
-            self._check_savepoints(len(writes) - len(group) - sum(map(len, groups)))
-            savepoint = connection.begin_nested()
+            if len(group) > 1 and settled + len(group) == bad_until:
+                groups += _halves(group)  # the rows before it were good, so it is not
+                continue
+            if not at_savepoint:  # one serves until a write succeeds, and the commit releases them all
+                self._check_savepoints(settled)
+                send("SAVEPOINT backfill_write")
             try:
-                self._writer.write(connection, group)
-                savepoint.commit()
+                self._writer.write(self._sentry.connection, group)
             except Exception as error:
                 self._refuse_unless_row_fault(error)
-                self._roll_back(savepoint, error)
-                if len(group) == 1:
-                    failed[group[0][0]] = error
+                self._roll_back(partial(send, "ROLLBACK TO SAVEPOINT backfill_write"), error)
+                at_savepoint = True
+                if len(group) > 1:
+                    groups, bad_until = groups + _halves(group), settled + len(group)
                 else:
-                    groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+                    failed[group[0][0]], settled, bad_until = error, settled + 1, 0
+            else:
+                at_savepoint, settled = False, settled + len(group)
         return failed
 
     def _split(self, part: Part, position: int, error: BaseException, *, in_flush: bool) -> list[Part]:
@@ -190,9 +198,9 @@ class RowWork:
         middle = (start + end) // 2
         return [part[:start], part[start:middle], part[middle:end], part[end:]]
 
-    def _roll_back(self, savepoint: Any, error: BaseException) -> None:
+    def _roll_back(self, to_savepoint: Callable[[], object], error: BaseException) -> None:
         try:
-            savepoint.rollback()
+            to_savepoint()
         except Exception:
             raise WindowFailed(error) from None  # the error took the whole transaction with it
         self._sentry.error = None
@@ -212,3 +220,8 @@ class RowWork:
     def _give_up_if_far_from_done(self, done: int) -> None:
         if done < self._size / 2 and self._size > SMALLEST_TUNED:
             raise TooMany(done / 5, too_slow=True)
+
+
+def _halves(group: list[Write]) -> list[list[Write]]:
+    """In the order for a stack: the first half on top."""
+    return [group[len(group) // 2 :], group[: len(group) // 2]]

@@ -14,7 +14,7 @@ from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession, run_hook
 from backfill_dagster.database.windows import Window
 from backfill_dagster.database.writeback import refuse_rounding
-from backfill_dagster.engine.work import Outcome, WindowFailed, memory_load
+from backfill_dagster.engine.work import Outcome, WindowFailed, fit_in_memory
 from backfill_dagster.errors import InvalidBackfill
 
 MOST_KEYS = 20_000  # a handler's `in_(batch.keys)` has to fit the servers' limits on parameters
@@ -46,10 +46,11 @@ class WindowBatch:
     def rows(self) -> list[Any]:
         collection = self._collection
         rows: list[Any] = []
+        with self._sentry.watch(on=False):
+            self._outcome.load = max(self._outcome.load, fit_in_memory(self._connection, self._window))
         for among in collection.identity.among(self._pin()):
             select = collection.unfiltered.where(among).order_by(*collection.key.columns)
             rows += collection.load(self._session, select).values()
-        self._outcome.load = max(self._outcome.load, memory_load(rows))
         return rows
 
     def update(self, /, **values: Any) -> None:
@@ -113,7 +114,8 @@ class WindowBatch:
                 rows = self._connection.execute(self._collection.locking(select))
                 found = {row[:width]: row[width:] if width > 1 else row[-1] for row in rows}
             self._identities, self._keys = list(found), list(found.values())
-            self._outcome.processed, self._outcome.load = len(found), len(found) * width / MOST_KEYS
+            self._outcome.processed = len(found)
+            self._outcome.load = max(self._outcome.load, len(found) * width / MOST_KEYS)
             if found and (statement := self._held_back) is not None:
                 self._write(statement)
             self._held_back = None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+
+import sqlalchemy as sa
 
 from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.windows import Window
 
 BATCH_BYTES = 16_000_000  # a batch is held in memory a few times over
 
@@ -39,19 +40,16 @@ class TooMany(BaseException):
         self.rows, self.too_slow = rows, too_slow
 
 
-def memory_load(rows: list[Any]) -> float:
-    """The share of a batch's memory that these rows take, judged from a sample."""
-    sample = rows[:: max(1, len(rows) // 16)]
-    return sum(map(_bytes_of, sample)) / max(1, len(sample)) * len(rows) / BATCH_BYTES
-
-
-def _bytes_of(row: Any) -> int:
-    values: Iterable[Any] = vars(row).values() if hasattr(row, "_sa_instance_state") else row
-    return 500 + sum(
-        len(value)
-        if isinstance(value, str | bytes)
-        else 4 * len(str(value))
-        if isinstance(value, dict | list)
-        else 50
-        for value in values
+def fit_in_memory(connection: sa.Connection, window: Window) -> float:
+    """The share of a batch's memory that the window's rows will take. Too many are refused unread."""
+    collection = window.collection
+    if collection.row_bytes is None or window.size == 1:
+        return 0
+    measure = collection.only(
+        window.rows.order_by(None), [sa.func.sum(collection.row_bytes), sa.func.count()]
     )
+    size, rows = connection.execute(measure).one()
+    load = float(size or 0) / BATCH_BYTES
+    if load > 2:
+        raise TooMany(rows / load)
+    return load

@@ -31,18 +31,13 @@ class Sizer:
     def too_slow(self, to: float) -> None:
         self._tuned = max(1.0, to)
 
-    def fit(self, rows: int, hard_load: float) -> None:
-        """Stay within a hard limit, of which `rows` rows took the share `hard_load`."""
-        if hard_load:
-            self._ceiling = max(1.0, min(rows / hard_load, self._ceiling or float("inf")))
-
     def committed(self, size: int, rows: int, time_load: float, hard_load: float) -> None:
         # The rest of a narrowed window holds the trouble, so the first success does not widen.
         if self._ceiling is not None and not self._just_narrowed:
             self._ceiling = self._ceiling * 4 if self._ceiling < LARGEST_TUNED * 2 else None
         self._just_narrowed = False
         if hard_load > 0.1:  # a smaller one is mostly what every batch costs, whatever its size
-            self.fit(rows, hard_load)
+            self._ceiling = max(1.0, min(rows / hard_load, self._ceiling or float("inf")))
         # A batch cut short by a sparse stretch says nothing about a full one.
         if self._given is None and rows >= size:
             wanted = min(rows / max(time_load, 1e-6), rows * 4)

@@ -174,3 +174,12 @@ def test_a_claim_or_confirmation_cut_at_commit_is_performed_once(step, deliver, 
         [1, 2, 3],
         [1] * 3,
     )
+
+
+def test_a_connection_cut_just_before_performing_fails_no_row(server_url):
+    table, cls = Items(engine_for(server_url, poolclass=sa.NullPool)), Effect.doing()
+    table.fill(2)
+    with Proxy(server_url) as proxy:
+        sa.event.listen(Item, "load", lambda *_: proxy.cut_all(), once=True)
+        summary = run(cls, proxy.url)
+    assert (summary.done, cls.sent, table.column()) == (True, [1, 2], [1, 1])

@@ -186,6 +186,7 @@ def test_a_handler_that_changes_the_key_is_refused(how, url, table):
         (sa.select(orm.aliased(Item)), "not an alias"),
         (sa.select(items).where(sa.text("nope = 1")), "nope"),
         (sa.select(sa.Table("itemz", sa.MetaData(), sa.Column("id", sa.Integer))), "no table itemz"),
+        (sa.select(sa.text("1"), items), "literal_column"),
         (None, "must return a SELECT"),
     ],
 )

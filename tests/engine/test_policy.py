@@ -85,8 +85,14 @@ def test_a_busy_database_gets_three_doubling_retries():
     ]
 
 
-def test_sqlite_batches_shorten_while_another_connection_writes():
+def test_sqlite_is_left_to_other_writers():
     turns = Turns(0, single_writer=True)
-    alone = turns.gap_after(0.05, 1, now=0)
-    assert (turns.gap_after(0.05, 2, now=1) > alone, turns.hold_seconds < 0.01) == (True, True)
-    assert (turns.gap_after(0.05, 2, now=99), turns.hold_seconds) == (alone, 0.05)
+    assert [turns.gap_after(1, now) for now in (0, 0.5, 1, 1.5)] == [0.026, 0, 0.105, 0]
+    assert (turns.gap_after(2, now=2), turns.hold_seconds) == (0.012, 0.011)
+    assert (turns.gap_after(2, now=99), turns.hold_seconds) == (0.105, 0.05)
+
+
+def test_a_slow_commit_does_not_drive_the_size_to_its_floor():
+    turns = Turns(0, single_writer=False)
+    turns.commit_took(0.08)
+    assert tuned(lambda rows: 0.08 + rows * 1e-5, turns.hold_seconds) > 5000

@@ -431,3 +431,20 @@ def test_a_hook_that_only_reads_cannot_commit_a_write(url, table):
     table.fill(2)
     assert run(Meddles, url).done
     assert table.column() == [1, 1]
+
+
+def test_wide_rows_after_narrow_ones_are_never_loaded_all_at_once(url, table, monkeypatch):
+    monkeypatch.setattr("backfill_dagster.engine.work.BATCH_BYTES", 100_000)
+    table.fill(300, doc=lambda i: "x" * 5000 * (i > 250))
+    wide = []
+
+    class Counts(BumpObjects):
+        def before_batch(self):
+            wide.append(0)
+
+        def process(self, item):
+            wide[-1] += bool(item.doc)
+            item.n += 1
+
+    assert run(Counts, url).processed == 300
+    assert 0 < max(wide) <= 8
