@@ -19,7 +19,13 @@ def position(primary: sa.Connection) -> str | None:
     return primary.scalar(sa.text(query)) or None
 
 
-def has_reached(replica: sa.Connection, written: str) -> bool | None:
-    """None for a logical replica, whose positions are its own."""
+def has_reached(replica: sa.Connection, written: str | None) -> bool | None:
+    """None where nothing tells, as on a logical replica, whose positions are its own."""
+    if written is None:  # MySQL without GTIDs
+        try:
+            status = replica.exec_driver_sql("SHOW REPLICA STATUS").mappings().one()
+        except sa.exc.SQLAlchemyError:
+            return None  # no grant, or several sources
+        return any(value == 0 for name, value in status.items() if name.startswith("Seconds_Behind"))
     reached = replica.scalar(sa.text(_REACHED[replica.dialect.name]), {"position": written})
     return None if reached is None else bool(reached)

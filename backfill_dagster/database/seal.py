@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sqlite3
+import statistics
+import tempfile
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
@@ -20,9 +24,10 @@ from backfill_dagster.database.sentry import kind_of
 from backfill_dagster.database.sqlite import SQLite
 from backfill_dagster.errors import InvalidBackfill
 
+FLUSH_SECONDS = 0.001  # of a log to an SSD
+
 
 class Seal(ABC):
-    commit_seconds: ClassVar[float]  # typical on a local SSD; measuring a commit would take a write
     rolls_back_ddl: ClassVar[bool] = True
 
     def __init__(self, connection: sa.Connection) -> None:
@@ -38,6 +43,10 @@ class Seal(ABC):
     @abstractmethod
     def vet(self, statement: str) -> None:
         """Refuse a statement, as the driver gets it, that would run outside the sealed transaction."""
+
+    @abstractmethod
+    def commit_seconds(self) -> float:
+        """What to allow for a commit. Timing one would take a write."""
 
     def roll_back(self) -> None:
         roll_back(self.connection)
@@ -65,7 +74,8 @@ class Seal(ABC):
 
 
 class _PostgreSQLSeal(Seal):
-    commit_seconds = 0.001
+    def commit_seconds(self) -> float:
+        return FLUSH_SECONDS
 
     def apply(self) -> None:
         # COMMIT runs a held cursor's query, and fails with it. This needs no grant and outlives nothing.
@@ -93,8 +103,10 @@ class _PostgreSQLSeal(Seal):
 class _MySQLSeal(Seal):
     """Inside an XA transaction the server refuses COMMIT, ROLLBACK and all DDL."""
 
-    commit_seconds = 0.003
     rolls_back_ddl = False
+
+    def commit_seconds(self) -> float:
+        return 3 * FLUSH_SECONDS  # the redo log, the binary log, and the threads between them
 
     def apply(self) -> None:
         connection = self.connection
@@ -137,8 +149,20 @@ class _MySQLSeal(Seal):
 
 
 class _SQLiteSeal(Seal):
-    commit_seconds = 0.003
     _CHECK_SECONDS = 0.05
+
+    def commit_seconds(self) -> float:
+        """The disk is ours, so time its flushes on a nameless file beside the database."""
+        path = self.connection.exec_driver_sql("PRAGMA database_list").all()[0].file
+        flushes = 1 if self.connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal" else 4
+        timings = []
+        with suppress(OSError), tempfile.TemporaryFile(dir=Path(path).parent, buffering=0) as file:
+            for _ in range(5):
+                started = time.perf_counter()
+                file.write(bytes(4096))
+                os.fsync(file.fileno())
+                timings.append(time.perf_counter() - started)
+        return flushes * statistics.median(timings or [FLUSH_SECONDS])
 
     def apply(self) -> None:
         if not self.driver.in_transaction:

@@ -210,7 +210,7 @@ def _replica(primary: Database, replica: Database) -> tuple[Level, str]:
         if sa.inspect(connection).has_table(tables.shards.name, replica.schema):
             connection.execute(sa.select(tables.shards.c.sequence).limit(1))  # what a run reads back
         lag = 0.0
-        while (reached := replica_position.has_reached(connection, written) if written else None) is False:
+        while (reached := replica_position.has_reached(connection, written)) is False:
             if (lag := time.monotonic() - started) > CATCH_UP_SECONDS:
                 return "warning", f"Replica {replica} is over {CATCH_UP_SECONDS:g} s behind, or has stopped."
             time.sleep(0.02)

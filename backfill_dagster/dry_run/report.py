@@ -38,6 +38,7 @@ class SideEffect(pydantic.BaseModel):
 class Duration(pydantic.BaseModel):
     seconds: float
     sleep_seconds: float  # the part of it that `sleep_ms` adds
+    commit_seconds: float  # allowed for each commit, which a dry run cannot time
     batches: int
     batch_size: int
     rows_timed: int

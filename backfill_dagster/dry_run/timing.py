@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
 from backfill_dagster.database import faults
+from backfill_dagster.database.connect import STATE_LIMITS
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.seal import seal_type
 from backfill_dagster.database.windows import (
     SCAN_ROWS,
     RangeWindows,
@@ -21,17 +23,20 @@ from backfill_dagster.database.windows import (
     index_serves_filter,
     windows_for,
 )
+from backfill_dagster.dry_run.interception import unwatched
 from backfill_dagster.dry_run.rehearsal import PATIENCE, Rehearsal
 from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.scouting import Scouted
-from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
+from backfill_dagster.dry_run.sealed import sealed
+from backfill_dagster.engine.heap import frozen_heap
+from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS, fewer_collections
 from backfill_dagster.engine.work import TooMany, WindowFailed
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
 from backfill_dagster.policy.turns import GAP_SHARE, Turns
 
 # What a dry run cannot issue, in units of one keyed statement.
-FENCE_STATEMENTS = 5  # opening and closing a batch
-LEDGER_STATEMENTS = 14  # claiming and confirming an effect, beyond what its rehearsal does
+FENCE_STATEMENTS = 8  # opening and closing a batch
+LEDGER_STATEMENTS = 18  # claiming and confirming an effect, beyond what its rehearsal does
 EFFECTS_PER_TRANSACTION = 10
 SCANS_PER_STRETCH = 3  # the horizon, the search for matches, and the batch's own read
 
@@ -59,16 +64,17 @@ class Timer:
             return None
         self._measure_statements()
         self._deadline = time.monotonic() + self._seconds
-        if rehearsal.ledger:
-            self._time_effects()
-        else:
-            self._time_batches(sampled_seconds_per_row)
+        with frozen_heap(), fewer_collections():
+            if rehearsal.ledger:
+                self._time_effects()
+            else:
+                self._time_batches(sampled_seconds_per_row)
         if not self._timed:
             return None
         steady = self._timed[1:] or self._timed  # the first one fills caches
         steady = [batch for batch in steady if batch.size * 3 >= max(b.size for b in steady)]
         per_row = sum(batch.seconds for batch in steady) / sum(batch.rows for batch in steady)
-        commit = seal_type(rehearsal.dialect).commit_seconds
+        commit = self._commit
         per_batch = FENCE_STATEMENTS * self._statement + commit
         given, rows = rehearsal.settings.batch_size, max(rows, 1)
         if rehearsal.ledger:
@@ -78,11 +84,13 @@ class Timer:
         else:
             size = given or self._sizer.size
             work, batches = self._with_sparse_stretches(steady, rows, per_row, size)
-        seconds = (work + batches * per_batch) * (1 + GAP_SHARE * rehearsal.dialect.single_writer)
+        leaves_gaps = rehearsal.dialect.single_writer and not rehearsal.ledger
+        seconds = (work + batches * per_batch) * (1 + GAP_SHARE * leaves_gaps)
         sleep = (batches - 1) * rehearsal.settings.sleep_ms / 1000
         return Duration(
             seconds=round(seconds + sleep, 3),
             sleep_seconds=round(sleep, 3),
+            commit_seconds=round(commit, 4),
             batches=batches,
             batch_size=min(size, rows),
             rows_timed=sum(batch.rows for batch in self._timed),
@@ -160,7 +168,7 @@ class Timer:
             outcome = rehearsal.work(sentry, window)
             seal.check_deferred()
             ended, block.rows = time.monotonic(), outcome.rows
-        held = ended - locked_at + FENCE_STATEMENTS * self._statement + seal.commit_seconds
+        held = ended - locked_at + FENCE_STATEMENTS * self._statement + self._commit
         self._sizer.committed(size, outcome.rows, held / self._turns.hold_seconds, outcome.load)
         self.tried, self.failed = self.tried + outcome.rows, self.failed + len(outcome.failed)
         if outcome.rows:
@@ -197,7 +205,7 @@ class Timer:
             count = sa.select(sa.func.count())
             spanned = connection.execute(count.select_from(collection.table).where(bounds)).scalar_one()
             matching = collection.only(collection.select.where(bounds), collection.key.raw).subquery()
-            scan = _seconds_of(connection, count.select_from(matching)) - self._statement
+            scan = _seconds_of(connection, lambda: count.select_from(matching)) - self._statement
         # The timed rows have paid for the stretch that they span. Correct for the rest of the table.
         unpaid = table_rows - rows * spanned / batch.rows
         work = max(work / 4, work + unpaid * SCANS_PER_STRETCH * max(scan, 0) / max(spanned, 1))
@@ -205,7 +213,7 @@ class Timer:
         return work, max(horizons, batches + horizons // 2)
 
 
-def _seconds_of(connection: sa.Connection, statement: sa.Executable) -> float:
+def _seconds_of(connection: sa.Connection, statement: Callable[[], sa.Executable]) -> float:
     started = time.perf_counter()
-    connection.execute(statement).all()
+    connection.execute(statement()).all()
     return time.perf_counter() - started

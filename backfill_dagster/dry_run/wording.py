@@ -99,8 +99,9 @@ def _duration(report: DryRunReport) -> Iterator[_Line]:
         f"About {span(duration.seconds)} with one worker, in {counted(duration.batches, 'batch', 'batches')} "
         f"of up to {duration.batch_size:,}, judged from {counted(duration.rows_timed, 'row')}."
     )
+    yield _Line(f"That allows {duration.commit_seconds * 1000:.1f} ms for a commit.")
     if duration.sleep_seconds:
-        yield _Line(f"Of that, {span(duration.sleep_seconds)} is the sleep between batches.")
+        yield _Line(f"It includes {span(duration.sleep_seconds)} of sleep between batches.")
     if calls := sum(effect.total for effect in report.side_effects):
         yield _Line(f"The side effects are not included. At 100 ms each they add {span(calls / 10)}.")
 

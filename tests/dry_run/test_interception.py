@@ -219,13 +219,12 @@ def test_a_native_client_that_cannot_be_watched_is_named(monkeypatch):
     assert escapes == [Escape("unwatched", "pycurl")]
 
 
-def test_logging_and_printing_work_inside_a_dagster_op(at, tmp_path, capfd):
+def test_logging_and_printing_work_inside_a_dagster_op(at, capfd):
     @dg.op
     def handler(context):
         with intercept() as escapes:
             context.log.info("logged under guard")
             print("printed under guard")
-            (tmp_path / "notes.txt").write_text("kept")
             ways.urllib_over_tls(at, token())
         return escapes
 

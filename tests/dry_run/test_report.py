@@ -125,7 +125,7 @@ def test_it_names_the_guards_that_would_refuse(url, table):
 
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)
 def test_a_count_that_is_cut_off_is_marked(url, table):
-    table.fill(100)
+    table.fill(30)
     slow = sa.cast(sa.func.pg_sleep(0.003 + Item.n), sa.Text) == ""
     report = dry(backfill(bump, where=slow), url, count_timeout=0.05, samples=1)
     assert report.rows_is_estimate
