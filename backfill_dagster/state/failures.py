@@ -107,9 +107,12 @@ def page(
     connection: sa.Connection, where: sa.ColumnElement[bool], limit: int | None, offset: int
 ) -> list[FailedRow]:
     columns = ["run_id", "label", "error", "trace", "attempts", "failed_at", "in_doubt"]
-    select = sa.select(*(failures.c[name] for name in columns)).where(where)
-    ordered = select.order_by(failures.c.failed_at, failures.c.key_digest).limit(limit).offset(offset)
-    return [FailedRow(*row) for row in connection.execute(ordered)]
+    order, key = [failures.c.failed_at, failures.c.key_digest], [failures.c.run_id, failures.c.key_digest]
+    # The keys first, so that a late page does not read the traces of all the rows before it.
+    chosen = sa.select(*key).where(where).order_by(*order).limit(limit).offset(offset).subquery()
+    listed = failures.join(chosen, sa.and_(*(column == chosen.c[column.name] for column in key)))
+    select = sa.select(*(failures.c[name] for name in columns)).select_from(listed).order_by(*order)
+    return [FailedRow(*row) for row in connection.execute(select)]
 
 
 def chunks(values: Sequence[str]) -> Iterator[Sequence[str]]:
