@@ -1,4 +1,4 @@
-"""Keeps the garbage collector's pauses out of batches."""
+"""Keeps Python's garbage collector from running while a batch holds its locks."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+ALLOCATIONS_PER_COLLECTION = 200_000
+
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """A full collection spends some 200 ms on Dagster's objects alone, while a batch holds its locks."""
-    if gc.get_freeze_count():  # by another shard, or by the host, and theirs to undo
+    """With Dagster loaded a full collection takes 200 ms, and a batch's own objects die without one."""
+    thresholds = gc.get_threshold()
+    if not 0 < thresholds[0] < ALLOCATIONS_PER_COLLECTION:  # another shard's thread has seen to it
         yield
         return
     gc.freeze()
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION, 2, 2)
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()

@@ -1,0 +1,1 @@
+"""`make bench`: the product with default settings, beside its alternatives."""

@@ -1,0 +1,93 @@
+"""State stored by a release opens, whole, in every later one. Never edit the fixture or these values."""
+
+import json
+import uuid
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+
+import pydantic
+import pytest
+import sqlalchemy as sa
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+
+from backfill_dagster import EffectBackfill, Ids, Refused, run_backfill
+from backfill_dagster.database import keys
+from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.state.versions import v1
+from tests.support.items import Item, ask
+
+FIXTURE = Path(__file__).with_name("state_v1.json")
+
+
+class Receipts(EffectBackfill):
+    """The fixture's run did rows 1 and 4, failed 2, left 3 in doubt, and was paused by a person."""
+
+    name = "receipts"
+    sent = {}
+    errors = {}
+
+    class Params(pydantic.BaseModel):
+        ids: Ids
+
+    def collection(self):
+        return sa.select(Item).where(Item.id.in_(self.params.ids))
+
+    def perform(self, item):
+        if item.id in self.errors:
+            raise self.errors[item.id]
+        self.sent[item.id] = self.idempotency_key(item)
+        item.n += 1
+
+
+def load_fixture(engine):
+    with engine.begin() as connection:
+        v1.upgrade(Operations(MigrationContext.configure(connection)))
+        for name, rows in json.loads(FIXTURE.read_text()).items():
+            table = sa.Table(name, sa.MetaData(), autoload_with=connection)
+            moments = [column.name for column in table.columns if isinstance(column.type, sa.DateTime)]
+            for row in rows:
+                connection.execute(
+                    table.insert(), row | {n: row[n] and datetime.fromisoformat(row[n]) for n in moments}
+                )
+
+
+def test_a_version_1_run_opens_and_finishes(url, engine, table):
+    Receipts.sent = {}
+    table.fill(7, n=lambda i: int(i in {1, 4}))
+    load_fixture(engine)
+    stored = ask(control.status, Receipts, url)
+    assert (stored.status, stored.processed, stored.failed, stored.in_doubt) == ("paused", 2, 1, 1)
+    with pytest.raises(Refused, match="Paused by ada"):
+        run_backfill(Receipts, url, params={"ids": "6 5 4 3 2 1"})
+
+    run_backfill(Receipts, url, resume=True, raise_on_error=False)
+    ask(leftovers.confirm_doubts, Receipts, url, "ada", ["3"])
+    summary = ask(lambda target: leftovers.retry_failed(Launch(target)), Receipts, url)
+    assert (summary.run_id, summary.done, summary.processed) == (stored.run_id, True, 6)
+    assert run_backfill(Receipts, url, params={"ids": [1, 3, 7]}).skipped == 2
+    assert (list(Receipts.sent), table.column()) == ([5, 6, 2, 7], [1, 1, 0, 1, 1, 1, 1])
+    assert Receipts.sent[2] == "ad94fe72-5e2a-5610-84a8-610dc0a81471"
+
+
+def test_keys_keep_their_stored_form():
+    key = (
+        1,
+        "é",
+        uuid.UUID(int=1),
+        b"\0",
+        Decimal("1.50"),
+        0.1,
+        date(2020, 1, 2),
+        time(3),
+        timedelta(seconds=1),
+    )
+    key += (datetime(2020, 1, 2, tzinfo=UTC),)
+    stored = (
+        '[1,"\\u00e9",{"uuid":"00000000-0000-0000-0000-000000000001"},{"bytes":"00"},{"decimal":"1.50"},'
+        '{"float":"0.1"},{"date":"2020-01-02"},{"time":"03:00:00"},{"duration":"1000000"},'
+        '{"datetime":"2020-01-02T00:00:00+00:00"}]'
+    )
+    assert (keys.encode(key), keys.decode(stored)) == (stored, key)
