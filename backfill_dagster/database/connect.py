@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Self
 
 import sqlalchemy as sa
@@ -122,9 +123,10 @@ class Databases:
         self._engines: dict[sa.URL, sa.Engine] = {}
         self._databases: dict[tuple[sa.URL, str | None], Database] = {}
         self._lock = threading.Lock()
+        self._dialect_for = cache(dialect_for)  # every tenant asks, and reading a URL takes time
 
     def get(self, url: str | sa.URL, schema: str | None = None) -> Database:
-        dialect = dialect_for(url, schema)
+        dialect = self._dialect_for(url, schema)
         with self._lock:
             if dialect.url not in self._engines:
                 self._engines[dialect.url] = _create_engine(dialect)
