@@ -86,7 +86,8 @@ def wide_rows(bench: Bench, _repeats: int) -> Iterator[str]:
     body = sa.literal(random.Random(1).randbytes(50_000).hex())
     for what, narrow in (("100 kB rows", 0), ("100 kB rows after 20,000 narrow ones", 20_000)):
         source = numbers(rows := narrow + 5_000)
-        bench.fill(wide, source, [source.c.i, sa.literal(0), sa.case((source.c.i > narrow, body), else_="a")])
+        bodies = sa.case((source.c.i > narrow, body), else_="a")
+        bench.fill(wide, source, [source.c.i, sa.literal(0), bodies])
         timing = timed(product(Rewrite), bench.url)
         bench.expect_changed(rows, wide)
         yield f"{what}: {rate([rows / timing.seconds])}, peak {timing.peak_mb:.0f} MB"

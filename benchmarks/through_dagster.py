@@ -59,9 +59,9 @@ def dagster(bench: Bench, repeats: int) -> Iterator[str]:
             bench.fill_users(1_000_000)
             found["engine"].append(timed(product(jobs.Rows), bench.url).seconds)
     empty, small, cli, large, engine = (statistics.median(times) for times in found.values())
-    yield f"100 rows by `dagster job execute`: {small:.2f} s = {small / empty:.2f}x of an empty job's {empty:.2f} s"
+    yield f"100 rows by `job execute`: {small:.2f} s = {small / empty:.2f}x an empty job's {empty:.2f} s"
     yield f"100 rows by `backfill run`: {cli:.2f} s"
-    yield f"1M rows: {large:.1f} s, against {engine:.1f} s alone: {(large - small) / engine - 1:+.1%} beyond start-up"
+    yield f"1M rows: {large:.1f} s, {engine:.1f} s alone: {(large - small) / engine - 1:+.1%} past start-up"
 
 
 def proof(bench: Bench, _repeats: int) -> Iterator[str]:
@@ -96,4 +96,4 @@ def proof(bench: Bench, _repeats: int) -> Iterator[str]:
     bench.expect_changed(rows)
     if (bench.execute("SELECT COUNT(*) FROM backfill_runs"), counter()) != (1, rows):
         raise AssertionError("expected one run that counted every row")
-    yield f"{KILLS} kills in 8M rows: exact after each, one run; a relaunch commits after at most {max(restarts[1:]):.1f} s"
+    yield f"{KILLS} kills in 8M rows: exact, one run; a relaunch commits within {max(restarts[1:]):.1f} s"

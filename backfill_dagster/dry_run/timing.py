@@ -29,7 +29,7 @@ from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.scouting import Scouted
 from backfill_dagster.dry_run.sealed import sealed
 from backfill_dagster.engine.heap import frozen_heap
-from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS, fewer_collections
+from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
 from backfill_dagster.engine.work import TooMany, WindowFailed
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
 from backfill_dagster.policy.turns import GAP_SHARE, Turns
@@ -64,7 +64,7 @@ class Timer:
             return None
         self._measure_statements()
         self._deadline = time.monotonic() + self._seconds
-        with frozen_heap(), fewer_collections():
+        with frozen_heap():
             if rehearsal.ledger:
                 self._time_effects()
             else:

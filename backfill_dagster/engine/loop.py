@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from backfill_dagster.engine.batch import Attempt, Committed, run_batch
 from backfill_dagster.engine.effects import EffectBatches
@@ -19,7 +16,6 @@ from backfill_dagster.policy.sizing import Sizer
 from backfill_dagster.policy.turns import Turns
 from backfill_dagster.status import Stop, StopCode
 
-ALLOCATIONS_PER_COLLECTION = 200_000
 EFFECT_BATCH_SECONDS = 1.0  # effects hold no locks, so their size only sets how often the throttle is asked
 
 
@@ -35,10 +31,6 @@ class Loop:
 
     def run(self) -> Stop | None:
         """Work until the shard is finished (None) or there is a reason to stop."""
-        with fewer_collections():
-            return self._run()
-
-    def _run(self) -> Stop | None:
         worker, setbacks, first = self._worker, Setbacks(self._worker, self._sizer), True
         while True:
             attempt = Attempt(self._sizer.size, self._patience(), setbacks.wait_for_lock, setbacks.blamed)
@@ -99,17 +91,3 @@ class Loop:
                 connection.exec_driver_sql("SELECT 1")
                 trips.append(time.monotonic() - started)
         return Turns(min(trips), single_writer=dialect.single_writer)
-
-
-@contextmanager
-def fewer_collections() -> Iterator[None]:
-    """A batch's objects die with it, so looking for cycles among them every 700 allocations is waste."""
-    thresholds = gc.get_threshold()
-    if not 0 < thresholds[0] < ALLOCATIONS_PER_COLLECTION:
-        yield
-        return
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION, 2, thresholds[2])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
