@@ -13,6 +13,7 @@ from backfill_dagster.console.visit import Visit
 from backfill_dagster.engine import control, leftovers, queueing
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Target
+from backfill_dagster.privacy import scrub
 from backfill_dagster.state import runs
 from backfill_dagster.status import Summary
 
@@ -47,7 +48,7 @@ def retry(visit: Visit) -> Response:
 def settle(visit: Visit, *, how: Callable[[Target, str, Sequence[str]], int]) -> Response:
     """Keys travel as JSON, because a browser rewrites the line breaks in a plain value."""
     try:
-        keys = [str(json.loads(value)) for value in visit.form.get("key", ())]
+        keys = [scrub(str(json.loads(value))) for value in visit.form.get("key", ())]
     except (ValueError, RecursionError):
         keys = []
     if not keys:  # to the engine, none would mean all

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import hmac
+import ipaddress
 import os
 import secrets
 import socket
@@ -87,6 +89,9 @@ def run(catalog: Definitions | Catalog, host: str, port: int, dagster_url: str |
         address = f"http://{f'[{host}]' if family == socket.AF_INET6 else host}:{port}"
         for role, key in links.keys.items():
             print(f"{role.capitalize()}: {address}/enter?key={key}")
+        if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            print("Other machines can reach this address over plain HTTP. Put TLS in front of it.")
+        gc.freeze()  # or a page now and then waits while the collector walks all of Dagster
         print(
             "Whoever has a link has its role, until the console stops. Press Ctrl-C to stop it.", flush=True
         )

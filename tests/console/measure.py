@@ -1,5 +1,6 @@
 """Times the pages with 1,000 tenants and 100,000 failed rows: `python -m tests.console.measure [KIND...]`."""
 
+import gc
 import statistics
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from contextlib import ExitStack
 import sqlalchemy as sa
 
 from backfill_dagster import DatabaseResource, build_definitions, run_backfill
-from backfill_dagster.console import Person, create_console
+from backfill_dagster.console import Person, board, create_console
 from backfill_dagster.state import failures, tables, tally
 from tests.console import tasks
 from tests.console.pages import Client, serving
@@ -61,6 +62,7 @@ def measure(kind):
         defs = build_definitions(tasks.ALL, database=DatabaseResource(url=url))
         address = stack.enter_context(serving(create_console(defs, authenticate=role_by_path)))
         client = stack.enter_context(Client(address))
+        gc.freeze()  # as `backfill console` does
         for path in PATHS:
             times = []
             for _ in range(REPEATS):
@@ -73,5 +75,6 @@ def measure(kind):
 
 
 if __name__ == "__main__":
+    board.SLOW_SECONDS = float("inf")  # or a slow moment would switch to timing a stored reading
     for kind in sys.argv[1:] or ["sqlite", *SERVERS]:
         measure(kind)

@@ -91,7 +91,9 @@ def test_an_engineer_pauses_and_resumes_a_live_run(dagster, enter, table):
     page.get_by_text("Settings for this launch").click()
     page.get_by_label("Batch size").fill("100")
     page.get_by_label("Sleep").fill("600000")  # so that it stays live between its two batches
-    button(page, "Check how many match").click()
+    button(page, "Dry run").click()
+    expect(page.get_by_text("n: 0 → 1").first).to_be_visible()
+    button(page, "Go on to a real run").click()
     button(page, "Run").click()
     expect(page.get_by_text("100 of 150 rows")).to_be_visible()
     expect(page.get_by_role("status")).to_have_text("Running")
