@@ -62,8 +62,8 @@ def scale(bench: Bench, _repeats: int) -> Iterator[str]:
             bench.expect_changed(rows)
             rates.append(rows / timing.seconds)
         yield (
-            f"{cls.__name__} at 8M: {rate(rates[1:])} = {rates[1] / rates[0]:.2f}x of {rate(rates[:1])} at 1M, "
-            f"peak {timing.peak_mb:.0f} MB"
+            f"{cls.__name__} at 8M: {rate(rates[1:])} = {rates[1] / rates[0]:.2f}x of "
+            f"{rate(rates[:1])} at 1M, peak {timing.peak_mb:.0f} MB"
         )
 
 

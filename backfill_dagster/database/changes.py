@@ -15,7 +15,8 @@ from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.in_place import fingerprint, is_mutable, mutable_attributes
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.session import BatchSession
-from backfill_dagster.database.writeback import Write, Writer, is_expression, refuse_rounding
+from backfill_dagster.database.values import check_value, is_expression
+from backfill_dagster.database.writeback import Write, Writer
 from backfill_dagster.errors import InvalidBackfill
 
 _SCALARS = {int, str, bool, float, bytes, type(None)}
@@ -30,11 +31,12 @@ class Changes(ABC):
         self.identity: KeyValue = ()
         self.changed: set[KeyValue] = set()
         self.unwritten = 0  # rows that were finished after the last flush
+        self.strayed = False  # the latest handler changed or deleted more than its own row's columns
         session.before_flush = self._write_finished_rows
 
     def call(self, handler: Any, identity: KeyValue, row: Any) -> None:
         """The one way into `process` and `perform`."""
-        self.current, self.identity = row, identity
+        self.current, self.identity, self.strayed = row, identity, False
         before = self._before(row)
         result = handler(row)
         if result is not None and not isinstance(result, dict):
@@ -43,6 +45,8 @@ class Changes(ABC):
             )
         if self._session.sentry.error is not None or self._session.flush_error is not None:
             self._raise_swallowed()
+        if self._session.reached_others:
+            self.strayed |= self._has_strayed()
         self._finish(identity, row, result, before)
         self.current = None
         self.unwritten += 1
@@ -53,7 +57,11 @@ class Changes(ABC):
         self._session.sentry.raise_swallowed()
         self._session.flush_error = None
 
+    def _has_strayed(self) -> bool:
+        return bool(self._session.identity_map._modified or self._session.deleted)
+
     def _write_finished_rows(self) -> None:
+        self.strayed |= self.current is not None and self._has_strayed()
         if writes := self.take():
             try:
                 with self._session.sentry.watch(on=False):
@@ -95,7 +103,10 @@ class CoreChanges(Changes):
     def __init__(self, session: BatchSession, collection: Collection, writer: Writer) -> None:
         super().__init__(session, collection, writer)
         self._writes: list[Write] = []
-        self._positions = collection.positions
+        self._positions, self._custom = collection.positions, _of_custom_type(collection)
+        self._key_names = {
+            name for name in self._positions if collection.columns[name].name in collection.key_names
+        }
         self._mutable = {
             at: name for name, at in self._positions.items() if is_mutable(collection.columns[name].type)
         }
@@ -113,9 +124,14 @@ class CoreChanges(Changes):
                     differs = True
                     if position not in returned:
                         values[name] = row[position]
+        if not self._key_names.isdisjoint(values):  # as in `{**row._mapping, "n": 1}`
+            for name in self._key_names & values.keys():
+                if _same(values[name], row[self._positions[name]]):
+                    del values[name]
         for name, value in values.items():
             selected = self._positions.get(name)
-            if differs or selected is None or not _same(value, row[selected]):
+            # A custom type may store an equal value differently, under a new encryption key for instance.
+            if differs or name in self._custom or selected is None or not _same(value, row[selected]):
                 self._writes.append((identity, values))
                 self.changed.add(identity)
                 return
@@ -144,6 +160,9 @@ class ObjectChanges(Changes):
         super().__init__(session, collection, writer)
         self._finished: list[tuple[KeyValue, Any]] = []
         self._own_columns: Callable[[type], set[str]] = cache(partial(_own_columns, collection=collection))
+        self._attribute: Callable[[type, str], str] = cache(partial(_attribute, collection=collection))
+        self._columns_of: Callable[[type], set[str]] = cache(lambda cls: set(sa.inspect(cls).columns.keys()))
+        self._custom, self._finished_modified = _of_custom_type(collection), 0
         self._has_flush_listeners = bool(
             session.dispatch.before_flush
             or session.dispatch.after_flush
@@ -155,19 +174,27 @@ class ObjectChanges(Changes):
 
     def _finish(self, identity: KeyValue, row: Any, result: dict[str, Any] | None, before: Any) -> None:
         for name, value in result.items() if result else ():
-            if hasattr(type(row), name):
-                setattr(row, name, value)
-            else:
-                attribute = instance_state(row).mapper.get_property_by_column(self._collection.column(name))
-                setattr(row, attribute.key, value)
+            attribute = self._attribute(type(row), name)
+            setattr(row, attribute, value)
+            if name in self._custom:
+                orm.attributes.flag_modified(row, attribute)
         if mutable_attributes(type(row)):
             self._session.documents.flag(row)
         self._finished.append((identity, row))
+        self._finished_modified += instance_state(row).modified
+
+    def _has_strayed(self) -> bool:
+        state, session = instance_state(self.current), self._session
+        others = len(session.identity_map._modified) - self._finished_modified - state.modified
+        return bool(
+            others or session.deleted or state.committed_state.keys() - self._columns_of(type(self.current))
+        )
 
     def take(self) -> list[Write] | None:
         session = self._session
-        if self.current is not None:
-            session.documents.flag(self.current)
+        # This may be a flush inside a handler, which can have reached finished rows too.
+        for row in [self.current, *(row for _, row in self._finished)] if self.current is not None else ():
+            session.documents.flag(row)
         if self._has_flush_listeners or session.new or session.deleted:
             return None
         writes, modified = [], 0
@@ -199,13 +226,13 @@ class ObjectChanges(Changes):
             if state.modified and session.is_modified(row):
                 self.changed.add(identity)
                 for name in state.committed_state.keys() & state.mapper.columns.keys():
-                    refuse_rounding(state.mapper.columns[name], state.dict.get(name))
+                    check_value(self._collection, state.mapper.columns[name], state.dict.get(name))
         if not ordinary_flush_follows:
             self.unwritten = 0
             for _, row in self._finished:
                 if instance_state(row).modified:
                     session.expire(row)
-        self._finished = []
+        self._finished, self._finished_modified = [], 0
 
     def drop_current(self) -> None:
         self._session.documents.forget(self.current)
@@ -230,3 +257,15 @@ def _own_columns(cls: type, collection: Collection) -> set[str]:
     if has_events or mapper.version_id_col is not None or len(mapper.tables) > 1:
         return set()
     return {name for name, column in mapper.columns.items() if collection.columns.get(name) is column}
+
+
+def _of_custom_type(collection: Collection) -> set[str]:
+    return {name for name, column in collection.columns.items() if isinstance(column.type, sa.TypeDecorator)}
+
+
+def _attribute(cls: type, name: str, collection: Collection) -> str:
+    """The attribute that a returned name means: a mapped one, a property, or else the name of a column."""
+    mapper: orm.Mapper[Any] = sa.inspect(cls)
+    if name in mapper.all_orm_descriptors or isinstance(getattr(cls, name, None), property):
+        return name
+    return mapper.get_property_by_column(collection.column(name)).key

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter, itemgetter
-from typing import Any
-from uuid import UUID
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 from sqlalchemy import orm
-from sqlalchemy.sql import operators, visitors
 
-from backfill_dagster.database.dialect import Clause, Column, Dialect
+from backfill_dagster.database import selects
+from backfill_dagster.database.dialect import Column, Dialect
 from backfill_dagster.database.key_choice import StoredTable
 from backfill_dagster.database.keys import Key, KeyValue
 from backfill_dagster.errors import InvalidBackfill
 from backfill_dagster.settings import suggest
 
-LONG_LIST = 500
+if TYPE_CHECKING:
+    from backfill_dagster.database.session import BatchSession
+
 _LAZY = {"select", True, "raise", "raise_on_sql", "noload", "dynamic", "write_only"}
 _UNCONVERTED = {
     sa.Integer,
@@ -31,23 +32,13 @@ _UNCONVERTED = {
     sa.VARCHAR,
     sa.Text,
 }
-_EXAMPLE = "such as `sa.select(User).where(User.slug.is_(None))`"
-
-
-@dataclass(frozen=True)
-class ListFilter:
-    """A condition `column IN (values)` that every row of the collection meets."""
-
-    position: int
-    column: sa.ColumnElement[Any]
-    values: list[Any]
 
 
 class Collection:
     def __init__(
         self, connection: sa.Connection, dialect: Dialect, select: Any, key: Sequence[str] | None
     ) -> None:
-        _refuse_unwindowable(select)
+        selects.refuse_unwindowable(select)
         self.dialect = dialect
         first = select.column_descriptions[0]
         entity = sa.inspect(first["entity"]) if first.get("entity") is not None else None
@@ -55,16 +46,16 @@ class Collection:
         self.selects_objects = self.mapper is not None and any(
             first["expr"] is it for it in (first["entity"], entity)
         )
-        self.table = _walked_table(select, self.mapper, objects=self.selects_objects)
+        self.table = selects.walked_table(select, self.mapper, objects=self.selects_objects)
         self.columns: dict[str, Column] = {column.key: column for column in self.table.columns}
         if self.mapper:
             self.columns |= {
                 name: c for name, c in self.mapper.columns.items() if self.table.c.contains_column(c)
             }
 
-        self.conditions = _conditions(select)
-        self.lists = [found for i, c in enumerate(self.conditions) if (found := _list_filter(i, c))]
-        self.conditions = [_with_long_lists_inline(condition) for condition in self.conditions]
+        self.conditions = selects.conditions_of(select)
+        self.lists = [found for i, c in enumerate(self.conditions) if (found := selects.list_filter(i, c))]
+        self.conditions = [selects.with_long_lists_inline(condition) for condition in self.conditions]
         self.unfiltered: sa.Select[Any] = select.order_by(None)
         self.unfiltered._where_criteria = ()
         self.unfiltered._distinct = False  # repeats are dropped by key, and DISTINCT cannot lock
@@ -77,13 +68,20 @@ class Collection:
         self.key, self.identity = Key(dialect, walked), Key(dialect, identity)
         self.key_names = {*self.key.names, *self.identity.names}
 
-        sources = self.only(self.select, self.identity.raw).get_final_froms()
-        if len(sources) > 1:
-            _refuse_cartesian_product(self.only(self.select, self.identity.raw), connection)
+        self._study(connection, select)
+
+    def _study(self, connection: sa.Connection, select: sa.Select[Any]) -> None:
+        """Note what decides between the quick ways and the careful ones."""
+        keys = self.only(self.select, self.identity.raw)
+        sql, sources = selects.compile_without_cartesian_product(keys, connection), keys.get_final_froms()
         self.joined = len(sources) > 1 or isinstance(sources[0], sa.Join)
-        inherits = bool(self.mapper and self.mapper.inherits)
+        # Whether handling one row can change which of the others match.
+        self.reads_others = self.joined or sql.lower().count("select") > 1
+        named = rf"(?i)(?:from|join|,)\s+(?:\S+\.)?[`\"]?{re.escape(self.table.name)}[`\"]?(?![\w.`\"])"
+        self.reads_itself = len(re.findall(named, sql)) > 1
         # A plain collection is wholly described by its conditions, so an UPDATE can reuse them.
-        self.plain = not (self.joined or inherits or select._with_options)
+        extras = select._with_options or getattr(select, "_params", None) or sql.startswith("WITH")
+        self.plain = not (self.joined or extras or (self.mapper and self.mapper.inherits))
         eager = any(link.lazy not in _LAZY for link in self.mapper.relationships) if self.mapper else False
         self.loads_others = self.selects_objects and bool(eager or select._with_options)
         selected = {column._deannotate(): position for position, column in enumerate(select.selected_columns)}
@@ -92,6 +90,10 @@ class Collection:
         }
         self.row_bytes = self.stored.bytes_of({self.columns[name].name for name in self.positions})
         self._identity_in_row = self._identity_readers()
+        family = self.mapper.self_and_descendants if self.mapper and self.selects_objects else ()
+        self._joined_subclasses = [
+            member for member in family if not member.single and member is not self.mapper
+        ]
 
     @property
     def signature(self) -> str:
@@ -134,6 +136,19 @@ class Collection:
         """Have the server read the statement, so that a missing column shows before any row changes."""
         connection.execute(self.select.limit(0))
 
+    def lock_subclass_rows(self, connection: sa.Connection, identities: Sequence[KeyValue]) -> None:
+        """With joined inheritance, part of a row can live in a table that the collection does not name."""
+        for subclass in self._joined_subclasses:
+            for among in self.identity.among(identities):
+                parts = sa.select(*self.identity.raw).select_from(subclass.persist_selectable).where(among)
+                connection.execute(self.dialect.locking(parts, [subclass.local_table], wait=False))
+
+    def lock_and_load(self, session: BatchSession, select: sa.Select[Any]) -> dict[KeyValue, Any]:
+        if self._joined_subclasses:
+            locked = session.execute(self.locking(self.only(select, self.identity.raw)))
+            self.lock_subclass_rows(session.sentry.connection, list(map(tuple, locked)))
+        return self.load(session, self.locking(select))
+
     def load(self, session: orm.Session, select: sa.Select[Any]) -> dict[KeyValue, Any]:
         """The selected rows by identity, in order. A row that a join repeats is there once."""
         if self._identity_in_row is not None:
@@ -162,83 +177,3 @@ class Collection:
                 attrgetter(names[-1]) if self.selects_objects else itemgetter(self.positions[names[-1]])
             )
         return readers
-
-
-def _refuse_unwindowable(select: Any) -> None:
-    if isinstance(select, sa.CompoundSelect):
-        raise InvalidBackfill("A union cannot be cut into batches. Join its conditions with `sa.or_`.")
-    if not isinstance(select, sa.Select):
-        raise InvalidBackfill(f"`collection` must return a SELECT, {_EXAMPLE}, not {type(select).__name__}.")
-    windowed = any(isinstance(column, sa.Over) for top in select.selected_columns for column in _shallow(top))
-    for present, what in (
-        (select._has_row_limiting_clause, "LIMIT or OFFSET"),
-        (select._group_by_clauses or select._having_criteria, "GROUP BY"),
-        (select._distinct_on or getattr(select, "_pre_columns_clause", None) is not None, "DISTINCT ON"),
-        (windowed, "window function"),
-    ):
-        if present:
-            raise InvalidBackfill(
-                f"A collection with its own {what} cannot be cut into batches. Select the rows with a "
-                "plain filter, and move the rest into a subquery. To do only some rows, use `max_batches`."
-            )
-
-
-def _shallow(element: Any) -> list[Any]:
-    """An expression and its parts, short of any subquery."""
-    if isinstance(element, sa.Select | sa.ColumnClause):
-        return []
-    return [element, *(part for child in element.get_children() for part in _shallow(child))]
-
-
-def _walked_table(select: sa.Select[Any], mapper: orm.Mapper[Any] | None, *, objects: bool) -> sa.Table:
-    if objects and len(select.column_descriptions) > 1:
-        raise InvalidBackfill("A collection selects one ORM class, or columns. Select the class alone.")
-    if any(
-        isinstance(column, sa.TextClause) or "bundle" in column._annotations for column in select._raw_columns
-    ):
-        raise InvalidBackfill("A collection cannot select `text()` or a bundle. Use `sa.literal_column`.")
-    table = mapper.base_mapper.local_table if mapper else next(iter(select.columns_clause_froms), None)
-    if not isinstance(table, sa.Table):
-        raise InvalidBackfill(f"A collection must start with a table or ORM class, not an alias, {_EXAMPLE}.")
-    return table
-
-
-def _conditions(select: sa.Select[Any]) -> list[Clause]:
-    """The filter as a list of conditions that can each be put beside another."""
-    where = select.whereclause
-    if where is None:
-        return []
-    if any(isinstance(part, sa.TextClause) for part in _shallow(where)):
-        return [sa.sql.elements.Grouping(where)]  # SQLAlchemy would leave a textual OR bare
-    return list(where.clauses) if getattr(where, "operator", None) is operators.and_ else [where]
-
-
-def _list_filter(position: int, condition: Any) -> ListFilter | None:
-    if getattr(condition, "operator", None) is not operators.in_op or isinstance(condition.left, sa.Tuple):
-        return None
-    values = getattr(condition.right, "value", None)
-    return ListFilter(position, condition.left, values) if isinstance(values, list) else None
-
-
-def _with_long_lists_inline(condition: Clause) -> Clause:
-    """Servers limit a statement's parameters, but not its literals."""
-
-    def is_long(part: Any) -> bool:
-        values = part.value if isinstance(part, sa.BindParameter) and part.expanding else None
-        return bool(values) and len(values) > LONG_LIST and isinstance(values[0], int | str | UUID)  # type: ignore[arg-type,index]
-
-    def inline(parameter: Any) -> None:
-        parameter.literal_execute = parameter.literal_execute or is_long(parameter)
-
-    if not any(map(is_long, visitors.iterate(condition))):
-        return condition
-    return visitors.cloned_traverse(condition, {}, {"bindparam": inline})
-
-
-def _refuse_cartesian_product(select: sa.Select[Any], connection: sa.Connection) -> None:
-    compiled: Any = select.compile(connection, linting=sa.sql.compiler.COLLECT_CARTESIAN_PRODUCTS)
-    if compiled.from_linter and compiled.from_linter.lint()[0]:
-        raise InvalidBackfill(
-            "The collection filters on a table that it does not join, so the filter would match every row. "
-            "Add the `.join(...)`."
-        )

@@ -85,12 +85,22 @@ def _describe(dialect: Dialect, error: BaseException) -> str:
     for cause in _causes(error):
         if _driver_error(cause) is not None or isinstance(cause, sa.exc.StatementError):
             return f"{name}, after {_describe(dialect, cause)}"
+    if not isinstance(error, sa.exc.SQLAlchemyError) and _raised_while_reading_rows(error):
+        return f"{name}: a stored value does not suit its column's type"
     if isinstance(error, sa.exc.PendingRollbackError):
         return name  # it quotes the error that went before
     if isinstance(error, pydantic.ValidationError):  # its message quotes the input
         fields = (f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
         return f"{name}: {'; '.join(fields)}"
     return f"{name}: {error}" if str(error) else name
+
+
+def _raised_while_reading_rows(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(
+        name.startswith(("sqlalchemy.engine.result", "sqlalchemy.sql.sqltypes", "sqlalchemy.engine._"))
+        for name in modules
+    )
 
 
 def _driver_error(error: BaseException) -> BaseException | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -45,26 +46,45 @@ def _after_refresh(target: object, context: Any, names: Any) -> None:
         documents.remember(target, names)
 
 
+@dataclass(slots=True)
+class _Seen:
+    attribute: str
+    value: Any
+    fingerprint: bytes | None
+
+
 class Documents:
-    """The mutable values of a session's objects, as they were loaded."""
+    """Every mutable value that a session's objects have held. A handler may keep one past its expiry."""
 
     def __init__(self) -> None:
-        self._loaded: dict[int, tuple[Any, dict[str, bytes | None]]] = {}
+        self._loaded: dict[int, tuple[Any, list[_Seen]]] = {}
 
     def remember(self, instance: Any, only: Any = None) -> None:
         if names := mutable_attributes(type(instance)):
-            values = instance.__dict__
-            prints = {n: fingerprint(values[n]) for n in names if n in values and (only is None or n in only)}
-            self._loaded.setdefault(id(instance), (instance, {}))[1].update(prints)
+            values, seen = instance.__dict__, self._loaded.setdefault(id(instance), (instance, []))[1]
+            seen += [
+                _Seen(n, values[n], fingerprint(values[n]))
+                for n in names
+                if n in values and (not only or n in only)
+            ]
 
     def flag(self, instance: Any) -> None:
         """Mark the instance's changed values as modified."""
-        if entry := self._loaded.get(id(instance)):
-            values, prints = instance.__dict__, entry[1]
-            for name, before in prints.items():
-                if name in values and (now := fingerprint(values[name])) != before:
+        if not (entry := self._loaded.get(id(instance))):
+            return
+        values, seen = instance.__dict__, entry[1]
+        for old in seen:
+            if (now := fingerprint(old.value)) != old.fingerprint:
+                old.fingerprint = now
+                assigned = old.attribute in orm.attributes.instance_state(instance).committed_state
+                if values.get(old.attribute) is not old.value and not assigned:
+                    setattr(instance, old.attribute, old.value)
+                orm.attributes.flag_modified(instance, old.attribute)
+        for name, latest in {old.attribute: old for old in seen}.items():
+            if name in values and values[name] is not latest.value:
+                seen.append(_Seen(name, values[name], fingerprint(values[name])))
+                if seen[-1].fingerprint != latest.fingerprint:
                     orm.attributes.flag_modified(instance, name)
-                    prints[name] = now
 
     def flag_all(self) -> None:
         for instance, _ in list(self._loaded.values()):

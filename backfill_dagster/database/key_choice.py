@@ -33,13 +33,14 @@ class StoredTable:
         inspector, where = sa.inspect(connection), (table.name, table.schema or dialect.schema)
         with warnings.catch_warnings(action="ignore", category=sa.exc.SAWarning):
             try:
-                self.columns = {found["name"].lower(): found for found in inspector.get_columns(*where)}
+                found_columns = inspector.get_columns(*where)
             except sa.exc.NoSuchTableError:
                 nearest = suggest(table.name, inspector.get_table_names(where[1]))
                 raise InvalidBackfill(
                     f"There is no table {table.fullname}. {nearest} "
                     "Check the database URL, and run your schema migrations first."
                 ) from None
+            self.columns: dict[str, Any] = {found["name"].lower(): found for found in found_columns}
             self.primary = [
                 name.lower() for name in inspector.get_pk_constraint(*where)["constrained_columns"]
             ]
@@ -98,9 +99,10 @@ class StoredTable:
         kind, primary = stored["type"], column.name.lower() in self.primary
         if not isinstance(kind, _WALKABLE) or isinstance(kind, _UNWALKABLE):
             return f"its type is {type(kind).__name__}"
+        if stored.get("computed"):
+            return "it is computed, and changes when the row does"
         if stored["nullable"] and self._dialect.may_hold_null(self._connection, column, primary=primary):
             return "it is nullable"
-        changes = column.onupdate or (column.server_onupdate and not column.computed)
-        if changes or "ON UPDATE" in str(stored.get("default")).upper():
+        if column.onupdate or column.server_onupdate or "ON UPDATE" in str(stored.get("default")).upper():
             return "it has an `onupdate`, and changes when the row does"
         return None

@@ -21,6 +21,7 @@ from backfill_dagster.errors import InvalidBackfill
 
 KeyValue = tuple[Any, ...]
 
+_TIMESTAMPTZ, _BYTEA = 1184, 17  # PostgreSQL's type ids
 _MICROSECOND = timedelta(microseconds=1)
 # A stored format: tag, type, to text, from text. Integers and text are stored as themselves.
 _CODECS: list[tuple[str, type, Callable[[Any], str], Callable[[str], Any]]] = [
@@ -38,10 +39,15 @@ _CODECS: list[tuple[str, type, Callable[[Any], str], Callable[[str], Any]]] = [
 class Raw(sa.types.UserDefinedType[Any]):
     cache_ok = True
 
-    def result_processor(self, dialect: sa.Dialect, coltype: object) -> Any:
-        if dialect.driver == "psycopg2":
-            return lambda value: bytes(value) if isinstance(value, memoryview) else value
-        return None
+    def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Any:
+        if dialect.name != "postgresql":
+            return None
+        # Python takes the two 02:30s of an autumn night in one zone for equal.
+        return {_TIMESTAMPTZ: lambda value: value and value.astimezone(UTC), _BYTEA: _as_bytes}.get(coltype)
+
+
+def _as_bytes(value: Any) -> bytes | None:
+    return value if value is None else bytes(value)
 
 
 def raw(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
@@ -72,9 +78,7 @@ def label(key: KeyValue) -> str:
 
 
 def digest(key: KeyValue) -> str:
-    """A short name for the key that does not depend on the session's time zone."""
-    zoned = (v.astimezone(UTC) if isinstance(v, datetime) and v.tzinfo else v for v in key)
-    return hashlib.sha256(encode(tuple(zoned)).encode()).hexdigest()[:32]
+    return hashlib.sha256(encode(key).encode()).hexdigest()[:32]
 
 
 class Key:

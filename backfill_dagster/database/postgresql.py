@@ -102,7 +102,9 @@ class PostgreSQL(Dialect):
 
     def classify(self, error: BaseException) -> Fault:
         if code := self.code(error):
-            return _FAULTS.get(code) or _FAULTS.get(code[:2], Fault.OTHER)
+            fault = _FAULTS.get(code) or _FAULTS.get(code[:2], Fault.OTHER)
+            raised_by_a_trigger = error.diag.source_function == "exec_stmt_raise"  # type: ignore[attr-defined]
+            return Fault.ROW if raised_by_a_trigger and fault in {Fault.BUG, Fault.OTHER} else fault
         lost = type(error).__name__ in {"OperationalError", "InterfaceError", "ConnectionTimeout"}
         if lost and "number of parameters" in str(error):
             return Fault.SLOW  # too many keys for one statement: a narrower batch cures it

@@ -22,12 +22,9 @@ class BatchSession(orm.Session):
         self.documents = Documents()
         self.before_flush: Callable[[], None] | None = None
         self.flush_error: BaseException | None = None
-        self.reached_others = False  # the user's code got hold of an object other than its row
+        self.reached_others = False  # the user's code may have touched more than its row
         self.adds_and_deletes = 0
-
-    @property
-    def flushing(self) -> bool:
-        return self._flushing
+        self.flushing = False  # unlike SQLAlchemy's own flag, not set by the `bulk_` methods
 
     def commit(self) -> None:
         raise self.sentry.refuse("`session.commit()`")
@@ -44,6 +41,7 @@ class BatchSession(orm.Session):
         super().close()
 
     def flush(self, objects: Any = None) -> None:
+        before, self.flushing = self.flushing, True
         try:
             if self.before_flush and not self._flushing:
                 self.before_flush()
@@ -51,12 +49,15 @@ class BatchSession(orm.Session):
         except Exception as error:
             self.flush_error = self.flush_error or error
             raise
+        finally:
+            self.flushing = before
 
     def flush_everything(self) -> None:
         self.documents.flag_all()
         self.flush()
 
     def connection(self, *args: Any, **options: Any) -> sa.Connection:
+        self.reached_others = True  # we do not see what a raw cursor sends
         self._autoflush()
         return self.joined_connection()
 
@@ -66,19 +67,23 @@ class BatchSession(orm.Session):
 
     def delete(self, instance: object) -> None:
         self.adds_and_deletes += 1
+        self.reached_others = True
         super().delete(instance)
+
+    def merge(self, *args: Any, **options: Any) -> Any:
+        self.reached_others = True
+        return super().merge(*args, **options)
 
     def _identity_lookup(self, *args: Any, **options: Any) -> Any:
         self.reached_others = True  # `get` and many-to-one loads can answer without a statement
         return super()._identity_lookup(*args, **options)
 
-    def expire_after_write(self, keep: Any = None, keep_attributes: tuple[str, ...] = ()) -> None:
+    def expire_after_write(self) -> None:
         """The user's own SQL may change any loaded row, and a stale object would overwrite that change."""
         self.documents.flag_all()
         for instance in list(self.identity_map.values()):
             state = sa.inspect(instance)
-            kept = keep_attributes if instance is keep else ()
-            if stale := [name for name in state.unmodified if name in state.dict and name not in kept]:
+            if stale := [name for name in state.unmodified if name in state.dict]:
                 self.expire(instance, stale)
 
 
@@ -96,6 +101,7 @@ def _remember_documents(session: BatchSession, instance: object) -> None:
 @sa.event.listens_for(BatchSession, "transient_to_pending")
 def _count_addition(session: BatchSession, _instance: object) -> None:
     session.adds_and_deletes += 1
+    session.reached_others = True
 
 
 @contextmanager

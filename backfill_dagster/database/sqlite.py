@@ -80,7 +80,9 @@ class SQLite(Dialect):
 
     def classify(self, error: BaseException) -> Fault:
         code = self.code(error)
-        if code is None or str(error) in {"malformed JSON", "integer overflow"}:
+        if code is None or str(error).startswith(
+            ("malformed JSON", "JSON path", "bad JSON", "integer overflow")
+        ):
             return Fault.ROW
         if str(error) == "too many SQL variables":
             return Fault.SLOW  # a narrower batch cures it

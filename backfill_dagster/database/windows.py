@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.collection import LONG_LIST, Collection, ListFilter
+from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.dialect import Clause
 from backfill_dagster.database.keys import KeyValue, raw
+from backfill_dagster.database.selects import LONG_LIST, ListFilter
 
 SCAN_ROWS = 50_000  # the most that one statement reads where no index serves the filter
 SLOW_PROBE = 0.1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +10,7 @@ import sqlalchemy as sa
 from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.dialect import Column, Grid
 from backfill_dagster.database.keys import KeyValue, Raw
+from backfill_dagster.database.values import ALWAYS_SAFE, check_value, is_expression
 
 Write = tuple[KeyValue, dict[str, Any]]  # a row's identity, and its new values by column or attribute name
 
@@ -46,9 +46,8 @@ class Writer:
         for column, values in columns.items():
             kinds = set(map(type, values))
             has_expressions |= any(map(is_expression, kinds))
-            if kinds & {float, Decimal}:
-                for value in values:
-                    refuse_rounding(column, value)
+            for value in values if kinds - ALWAYS_SAFE else ():
+                check_value(self._collection, column, value)
         if len(keys) >= FEWEST_FOR_A_GRID and not has_expressions:
             grid = self._grid(connection.dialect, keys, columns)
             if grid and (count := self._collection.dialect.write_grid(connection, grid)) is not None:
@@ -92,16 +91,4 @@ class Writer:
         by_column = map(list, zip(*keys, strict=True))
         return Grid(
             table, dict(zip(self._collection.identity.names, by_column, strict=True)), values, expressions
-        )
-
-
-def is_expression(kind: type) -> bool:
-    return issubclass(kind, sa.ClauseElement) or hasattr(kind, "__clause_element__")
-
-
-def refuse_rounding(column: sa.ColumnElement[Any], value: object) -> None:
-    """Servers round a fraction into an integer column without a word."""
-    if isinstance(value, float | Decimal) and isinstance(column.type, sa.Integer) and value % 1:
-        raise ValueError(
-            f"column {column.name} holds whole numbers, and the new value has a fraction: round it"
         )

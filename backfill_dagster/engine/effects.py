@@ -172,7 +172,7 @@ class EffectBatches:
         changes = changes_for(session, collection, worker.writer)
         session.autoflush, self._reading = False, False
         worker.sentry.on_statement = self._on_statement
-        self._backfill.session = session
+        self._backfill.session = self._session = session
         self._backfill.idempotency_key = lambda _row: self._ledger.idempotency_key(identity)
         self._stage = "performing"
         with worker.watchdog.timing(), worker.sentry.watch():
@@ -183,10 +183,14 @@ class EffectBatches:
                 raise
             self._stage = "saving"
             session.documents.flag_all()
-            writes = None if self._opened or session.adds_and_deletes else changes.take()
+            others_changed = changes.strayed or (not collection.selects_objects and session.dirty)
+            wrote_more = bool(self._opened or session.adds_and_deletes or others_changed)
+            writes = None if wrote_more else changes.take()
             if writes is None:
+                with worker.sentry.watch(on=False):
+                    self._on_statement("write", "")
                 session.flush()
-        done = Tally(processed=1, changed=int(bool(changes.changed or self._opened)))
+        done = Tally(processed=1, changed=int(bool(changes.changed or wrote_more)))
         if self._opened:  # the handler wrote more than its own columns, which cannot be replayed
             settled = self._settle(self._opened, identity, done, None)
             self._connection.commit()
@@ -196,6 +200,7 @@ class EffectBatches:
 
     def _on_statement(self, kind: Kind, _statement: str) -> None:
         """Reads need no fence. The first write opens the transaction that will confirm the row."""
+        self._session.reached_others = True
         if not self._opened and (kind != "read" or not self._reading):
             self._reading = True
             self._worker.database.dialect.begin(self._connection, self._limits, write=kind != "read")

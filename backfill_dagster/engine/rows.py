@@ -14,7 +14,6 @@ from typing import Any
 from backfill_dagster.database import faults
 from backfill_dagster.database.changes import EarlierRowFailed, changes_for
 from backfill_dagster.database.dialect import Fault
-from backfill_dagster.database.in_place import mutable_attributes
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession
@@ -41,12 +40,16 @@ class RowWork:
         self._patience = patience
         self._outcome = Outcome()
         self._loaded: dict[KeyValue, Any] = {}
-        self._touched = self._wrote = False
+        self._one_by_one = False
         self._settled = 0
 
     def run(self) -> Outcome:
         memory = fit_in_memory(self._sentry.connection, self._window)
-        self._loaded = self._collection.load(self._session, self._collection.locking(self._window.rows))
+        try:
+            self._loaded = self._collection.lock_and_load(self._session, self._window.rows)
+        except Exception as error:
+            self._refuse_unless_row_fault(error)
+            raise WindowFailed(error) from None  # a stored value does not suit its type
         self._deadline = time.monotonic() + self._patience
         self._size = len(self._loaded)
         parts = [list(self._loaded)]
@@ -63,8 +66,9 @@ class RowWork:
         self._loaded = self._loaded or self._load(part)
         self._changes = changes = changes_for(session, self._collection, self._writer)
         walked_objects = len(self._loaded) if self._collection.selects_objects else 0
-        self._touched = self._collection.loads_others or len(session.identity_map) > walked_objects
-        self._wrote = session.reached_others = False
+        self._one_by_one = self._collection.reads_itself
+        holds_others = self._collection.loads_others or len(session.identity_map) > walked_objects
+        session.reached_others = holds_others or self._one_by_one
         session.flush_error = self._sentry.error = None
         savepoint = session.begin_nested()  # sent only once something needs it
         self._sentry.on_statement = self._on_statement
@@ -72,7 +76,7 @@ class RowWork:
         try:
             with self._sentry.watch():
                 for position, identity in enumerate(part):  # noqa: B007  # read after an error
-                    row = self._fresh(identity) if self._wrote else self._loaded.get(identity)
+                    row = self._fresh(identity) if self._one_by_one else self._loaded.get(identity)
                     if row is None:
                         continue  # it has stopped matching
                     if error := self._call(identity, row):
@@ -81,7 +85,7 @@ class RowWork:
                     if time.monotonic() > self._deadline:
                         self._give_up_if_far_from_done(self._settled + handled)
                 position = len(part)
-                writes = changes.take() if self._is_isolated() else None
+                writes = None if session.reached_others else changes.take()
                 if writes is None:
                     session.flush_everything()
             if writes is not None:
@@ -114,35 +118,30 @@ class RowWork:
             self._changes.call(self._handler, identity, row)
         except Exception as error:
             self._refuse_unless_row_fault(error)
-            if not self._is_isolated():
+            if session.reached_others:
                 raise
             self._changes.drop_current()
             return error
-        if session.adds_and_deletes != added:
+        if self._changes.strayed or session.adds_and_deletes != added:
             self._changes.changed.add(identity)
+            if self._changes.strayed or self._collection.reads_others:
+                self._one_by_one, self._loaded = True, {}
         return None
 
-    def _is_isolated(self) -> bool:
+    def _on_statement(self, kind: Kind, _statement: str) -> None:
         session = self._session
-        self._touched = self._touched or session.reached_others or session.adds_and_deletes > 0
-        return not self._touched
-
-    def _on_statement(self, kind: Kind, statement: str) -> None:
-        session, row = self._session, self._changes.current
-        self._touched = True
+        session.reached_others = True
         if kind == "savepoint":
             self._check_savepoints()
             return
         session.joined_connection()
-        if kind == "write" and not session.flushing and row is not None:
-            self._wrote, self._loaded = True, {}
+        if kind == "write" and not session.flushing and self._changes.current is not None:
+            self._one_by_one, self._loaded = True, {}
             self._changes.changed.add(self._changes.identity)
-            # Expiring a document would lose what the handler goes on to change in it.
-            spared = self._collection.selects_objects and self._collection.table.name not in statement
-            session.expire_after_write(row, mutable_attributes(type(row)) if spared else ())
+            session.expire_after_write()
 
     def _fresh(self, identity: KeyValue) -> Any:
-        """Once a handler has written by SQL, each row is read again just before its turn."""
+        """Once a handler may have changed later rows, each is read and matched again just before its turn."""
         self._session.flush_everything()
         self._session.documents.forget()
         self._session.expire_all()
@@ -152,7 +151,7 @@ class RowWork:
         collection = self._collection
         loaded: dict[KeyValue, Any] = {}
         for among in collection.identity.among(part):
-            loaded |= collection.load(self._session, collection.locking(self._window.rows.where(among)))
+            loaded |= collection.lock_and_load(self._session, self._window.rows.where(among))
         return loaded
 
     def _write_apart(self, writes: list[Write]) -> dict[KeyValue, BaseException]:

@@ -12,8 +12,8 @@ from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession, run_hook
+from backfill_dagster.database.values import check_value
 from backfill_dagster.database.windows import Window
-from backfill_dagster.database.writeback import refuse_rounding
 from backfill_dagster.engine.work import Outcome, WindowFailed, fit_in_memory
 from backfill_dagster.errors import InvalidBackfill
 
@@ -58,7 +58,7 @@ class WindowBatch:
             raise InvalidBackfill("`batch.update()` needs values, such as `batch.update(archived=True)`.")
         assignments = {self._collection.writable(name): value for name, value in values.items()}
         for column, value in assignments.items():
-            refuse_rounding(column, value)
+            check_value(self._collection, column, value)
         self._issue(sa.update(self._collection.table).values(assignments))
 
     def delete(self) -> None:
@@ -87,14 +87,12 @@ class WindowBatch:
         return self._outcome
 
     def _finish(self) -> None:
-        collection, where = self._collection, self._window.where
+        collection, connection, where = self._collection, self._connection, self._window.where
         alone = self._held_back if collection.plain else None
         if alone is not None and collection.dialect.lock_before_range_write(
-            self._connection, collection.table, where
+            connection, collection.table, where
         ):
-            self._outcome.processed = self._outcome.changed = self._connection.execute(
-                alone.where(where)
-            ).rowcount
+            self._outcome.processed = self._outcome.changed = connection.execute(alone.where(where)).rowcount
         else:
             self._pin()
 
@@ -113,6 +111,7 @@ class WindowBatch:
             with self._sentry.watch(on=False):
                 rows = self._connection.execute(self._collection.locking(select))
                 found = {row[:width]: row[width:] if width > 1 else row[-1] for row in rows}
+                self._collection.lock_subclass_rows(self._connection, list(found))
             self._identities, self._keys = list(found), list(found.values())
             self._outcome.processed = len(found)
             self._outcome.load = max(self._outcome.load, len(found) * width / MOST_KEYS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -48,7 +49,8 @@ def fit_in_memory(connection: sa.Connection, window: Window) -> float:
     measure = collection.only(
         window.rows.order_by(None), [sa.func.sum(collection.row_bytes), sa.func.count()]
     )
-    size, rows = connection.execute(measure).one()
+    measured: Any = connection.execute(measure).one()
+    size, rows = measured
     load = float(size or 0) / BATCH_BYTES
     if load > 2:
         raise TooMany(rows / load)

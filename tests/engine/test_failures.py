@@ -68,7 +68,7 @@ def test_a_retry_reads_only_the_failed_rows(url, table):
     with statements() as seen:
         assert retry(BumpRows, url).done
     assert all(" IN (" in s or "LIMIT" in s for s in seen if "FROM items" in s)
-    assert not any("items.id >" in s or "count(" in s for s in seen)
+    assert not any("items.id >" in s for s in seen)
     assert table.column() == [1] * 3000
 
 
