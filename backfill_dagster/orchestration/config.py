@@ -45,7 +45,8 @@ def launchpad_schema(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[s
     }
     if described := parameters.describe(cls.Params):
         fields = {parameter.name: _parameter_field(cls, parameter) for parameter in described}
-        schema["params"] = dg.Field(fields, description="This backfill's own parameters.")
+        listed = ", ".join(f"{p.name}{' (required)' * p.required}" for p in described)
+        schema["params"] = dg.Field(fields, description=f"This backfill's own parameters: {listed}.")
     return schema | {
         "retry_failed": _field(bool, "Process only the rows that failed.", prefill=True, value=False),
         "retry_keys": _field([str], "With `retry_failed`: only the rows with these keys."),
@@ -70,7 +71,7 @@ def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[s
         if parameter.name in supplied:
             value = supplied[parameter.name]
             value = f"env:{value['env']}" if parameter.kind == "secret" and value else value
-            if not (settings.get("resume") and value == parameter.default):
+            if not (settings.get("resume") and value == _shown(parameter)):
                 params[parameter.name] = value
     retry = RetryChoice(written.get("retry_keys", ()), written.get("retry_limit"))
     if retry.limit is not None and retry.limit < 1:
@@ -133,8 +134,13 @@ def _parameter_field(cls: type[Backfill], parameter: ParameterField) -> dg.Field
     hint = {"secret": "Give the name of an environment variable.", "ids": "A list, or pasted text."}
     sentences = [parameter.label, parameter.help, hint.get(parameter.kind), parameter.required and "Required"]
     description = " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
-    default = _configured(cls, parameter, parameter.default)
+    default = _configured(cls, parameter, _shown(parameter))
     return _field(dg.Noneable(_parameter_type(cls, parameter)), description, default is not None, default)
+
+
+def _shown(parameter: ParameterField) -> Any:
+    """A required field is shown as a blank to fill in, where a blank is never taken for a value."""
+    return "" if parameter.required and parameter.kind in {"ids", "date", "datetime"} else parameter.default
 
 
 def _parameter_type(cls: type[Backfill], parameter: ParameterField) -> Any:

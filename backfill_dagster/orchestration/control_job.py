@@ -11,7 +11,8 @@ from backfill_dagster.engine.target import open_target
 from backfill_dagster.errors import BackfillError
 from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.step import actor_of, failure
+from backfill_dagster.orchestration.endings import failure
+from backfill_dagster.orchestration.step import actor_of
 
 ACTIONS = {"pause": control.pause, "cancel": control.cancel}
 

@@ -16,7 +16,7 @@ from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.config import LaunchConfig, RetryChoice
 from backfill_dagster.orchestration.reaping import PATIENCE, declare_dead
 from backfill_dagster.orchestration.requests import request_for
-from backfill_dagster.orchestration.step import TERMINATED
+from backfill_dagster.orchestration.step import CANCELED, TERMINATED
 from backfill_dagster.settings import GUARD_SETTINGS
 from backfill_dagster.state import liveness, queue, runs
 from backfill_dagster.state.queue import Request
@@ -26,7 +26,6 @@ from backfill_dagster.status import Status, Stop, StopCode, Summary
 LEASES_OF_SILENCE = 20  # before a dead worker's Dagster run, which may yet retry the step, is given up
 MISFIRES = 3
 FIRST_SLICE_ONLY = {"fresh", "resume", "force"}
-CANCELED = {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED}
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ class Dispatcher:
 
     def dispatch(self, errand: Errand) -> dg.RunRequest | None:
         decision = self._decide(errand)
+        if decision is None or not _still_stands(errand):
+            return None
         if isinstance(decision, Stop):
             _give_up(errand, decision)
             return None
@@ -140,6 +141,15 @@ def _give_up(errand: Errand, stop: Stop) -> None:
             current = runs.get(entries.connection, run_id)
             if request or (run and current.launch_id == run.launch_id):
                 entries.stop(current, stop)
+
+
+def _still_stands(errand: Errand) -> bool:
+    """A Dagster run may have moved it on and ended since the state was read."""
+    request, run = errand.request, errand.run
+    with errand.target.database.reading() as connection:
+        if request:
+            return queue.find(connection, request.id) == request
+        return run is not None and runs.find(connection, run.id) == run
 
 
 def _has_dead_worker(errand: Errand) -> bool:

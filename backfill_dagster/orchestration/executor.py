@@ -13,13 +13,19 @@ from typing import Any
 import dagster as dg
 
 from backfill_dagster.backfill import Backfill
+from backfill_dagster.engine import control
 from backfill_dagster.engine.admission import Start
+from backfill_dagster.engine.execute import stop_run
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import backfill_for, decide
+from backfill_dagster.engine.signals import STOPS
 from backfill_dagster.engine.target import open_target
+from backfill_dagster.errors import BackfillError
 from backfill_dagster.orchestration import config, names
 from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.orchestration.step import TERMINATED, is_terminated
 from backfill_dagster.state import liveness, tables
+from backfill_dagster.status import Stop
 
 OPTIONS: dict[str, Any] = {"retries": {"enabled": {}}, "max_concurrent": 64}
 
@@ -60,14 +66,25 @@ class _ByShards(dg.Executor):
         return self._build(dg.in_process_executor).retries
 
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
-        run = plan_context.dagster_run
-        if not self._context.instance.is_ephemeral and is_parallel(
-            self._catalog, self._cls, run.tags.get(names.PARTITION_TAG), run.run_config
-        ):
-            with _passing_sigterm_on():
-                yield from self._build(dg.multiprocess_executor).execute(plan_context, execution_plan)
-        else:
-            yield from self._build(dg.in_process_executor).execute(plan_context, execution_plan)
+        run, instance = plan_context.dagster_run, self._context.instance
+        tenant = run.tags.get(names.PARTITION_TAG)
+        parallel = not instance.is_ephemeral and is_parallel(self._catalog, self._cls, tenant, run.run_config)
+        executor = self._build(dg.multiprocess_executor if parallel else dg.in_process_executor)
+        with _passing_sigterm_on(to_children=parallel) as sigterm:
+            try:
+                yield from executor.execute(plan_context, execution_plan)
+            except (dg.DagsterExecutionInterruptedError, KeyboardInterrupt):
+                stop = STOPS[signal.SIGTERM if sigterm.is_set() else signal.SIGINT]
+                self._store(TERMINATED if is_terminated(instance, run.run_id) else stop, run.run_id, tenant)
+                raise
+
+    def _store(self, stop: Stop, launch_id: str, tenant: str | None) -> None:
+        """A signal between two steps reaches no worker, and the run would be healed as if it had died."""
+        with suppress(BackfillError), self._catalog.deployment() as deployment:
+            target = open_target(self._cls, deployment, tenant)
+            summary = control.status(target)
+            if summary.launch_id == launch_id and not (summary.stop_code or summary.requested):
+                stop_run(Launch(target, id=launch_id), stop)
 
     def _build(self, definition: Any) -> dg.Executor:
         context = self._context
@@ -77,21 +94,22 @@ class _ByShards(dg.Executor):
 
 
 @contextmanager
-def _passing_sigterm_on() -> Iterator[None]:
+def _passing_sigterm_on(*, to_children: bool) -> Iterator[threading.Event]:
     """Dagster passes SIGTERM on as Ctrl-C, which would make a deploy look like a person's stop."""
-    previous = signal.getsignal(signal.SIGTERM)
+    previous, received = signal.getsignal(signal.SIGTERM), threading.Event()
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
+        yield received
         return
 
     def handle(number: int, frame: Any) -> None:
-        for child in multiprocessing.active_children():
+        received.set()
+        for child in multiprocessing.active_children() if to_children else ():
             with suppress(ProcessLookupError):
                 os.kill(child.pid, number)  # type: ignore[arg-type]
         previous(number, frame)
 
     signal.signal(signal.SIGTERM, handle)
     try:
-        yield
+        yield received
     finally:
         signal.signal(signal.SIGTERM, previous)

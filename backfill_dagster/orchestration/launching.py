@@ -23,9 +23,9 @@ from backfill_dagster.events import Subscriber
 from backfill_dagster.orchestration import config, names, relay
 from backfill_dagster.orchestration.catalog import Catalog, load_catalog
 from backfill_dagster.orchestration.config import LaunchConfig, RetryChoice
+from backfill_dagster.orchestration.endings import REFUSAL
 from backfill_dagster.orchestration.executor import is_parallel
 from backfill_dagster.orchestration.ops import REPORT
-from backfill_dagster.orchestration.step import REFUSAL
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state import migrations, runs
 from backfill_dagster.status import Summary

@@ -40,7 +40,7 @@ def backfill_asset(catalog: Catalog, cls: type[Backfill]) -> dg.AssetsDefinition
         for shard in run_step(context, catalog, cls, _plan):
             yield dg.DynamicOutput(None, mapping_key=str(shard))
 
-    @op("batches", ins={"planned": dg.In(dg.Nothing)}, out=dg.Out(dg.Nothing))  # type: ignore[untyped-decorator]
+    @op("batches", ins={"planned": dg.In(dg.Nothing)}, out=dg.Out(dg.Nothing))
     def batches_op(context):  # type: ignore[no-untyped-def]
         """Walk one range of keys from its cursor."""
         run_step(context, catalog, cls, partial(_walk, shard=int(context.get_mapping_key())))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 
 import dagster as dg
 
@@ -26,17 +25,20 @@ class Outbox:
     def __init__(self, instance: dg.DagsterInstance) -> None:
         self._instance = instance
         self._unmarked: dict[str, dict[str, None]] = {}  # by backfill, the ids that Dagster has already
+        self._in_doubt: set[str] = set()  # backfills whose latest event may or may not have arrived
         self.emitted = 0
 
     def emit(self, database: Database, events: Sequence[Event], deadline: float) -> None:
         """Emit a database's events up to the deadline. Later ticks take the rest."""
         sent = []
         for event in events:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or event.name in self._in_doubt:
                 break
             unmarked = self._opened(event.name)
             if event.id not in unmarked:
+                self._in_doubt.add(event.name)
                 self._instance.report_runless_asset_event(observation(event))
+                self._in_doubt.remove(event.name)
                 unmarked[event.id] = None
                 self.emitted += 1
             sent.append(event)
@@ -47,8 +49,10 @@ class Outbox:
             del self._unmarked[event.name][event.id]
 
     def close(self) -> None:
+        """A tick that ends without this leaves its notes open."""
         for name, unmarked in self._unmarked.items():
-            self._write_note(name, unmarked, None)
+            if name not in self._in_doubt:
+                self._write_note(name, unmarked, None)
 
     def _opened(self, name: str) -> dict[str, None]:
         if name not in self._unmarked:
@@ -75,14 +79,6 @@ class Outbox:
             for record in records:
                 if record.asset_observation and (found := record.asset_observation.metadata.get(EVENT_ID)):
                     yield str(found.value)
-
-
-@contextmanager
-def outbox(instance: dg.DagsterInstance) -> Iterator[Outbox]:
-    """An error leaves the notes open, as a kill would."""
-    opened = Outbox(instance)
-    yield opened
-    opened.close()
 
 
 def _key(name: str) -> str:

@@ -17,13 +17,12 @@ COUNTS = {"run_id", "processed", "changed", "failed", "skipped", "in_doubt", "ba
 
 
 def observation(event: Event) -> dg.AssetObservation:
-    about = {"event": event.kind.value, "message": event.message}
+    """It has no description, which the UI would render as Markdown."""
+    about: dict[str, Any] = {"message": event.message, "event": event.kind.value}
     if event.kind is not EventKind.PROGRESS:
         when = dg.MetadataValue.timestamp(event.at)
-        about |= {"run_id": event.run_id, "actor": event.actor, "at": when, EVENT_ID: event.id}  # type: ignore[dict-item]
-    return dg.AssetObservation(
-        event.name, description=event.message, partition=event.tenant, metadata=_present(about | event.data)
-    )
+        about |= {"run_id": event.run_id, "actor": event.actor, "at": when, EVENT_ID: event.id}
+    return dg.AssetObservation(event.name, partition=event.tenant, metadata=_present(about | event.data))
 
 
 def figures(summary: Summary) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def report_to(context: dg.OpExecutionContext, event: Event) -> None:
     """A log line takes longer than a batch should, so batches and rows get none."""
     if event.kind is EventKind.PROGRESS:
         context.log_event(observation(event))
-    elif event.kind not in {EventKind.BATCH, EventKind.ROW_FAILED}:
+    if event.kind not in {EventKind.BATCH, EventKind.ROW_FAILED}:
         context.log.log(logging.WARNING if event.kind in WARNINGS else logging.INFO, event.message)
 
 

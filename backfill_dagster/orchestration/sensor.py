@@ -20,7 +20,7 @@ from backfill_dagster.events import Event
 from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.orchestration.errands import Dispatcher, Errand
-from backfill_dagster.orchestration.outbox import Outbox, outbox
+from backfill_dagster.orchestration.outbox import Outbox
 from backfill_dagster.orchestration.reaping import PATIENCE, reap, silent_runs
 from backfill_dagster.state import event_log, migrations, queue, runs, summaries
 from backfill_dagster.status import Scope, Status
@@ -73,8 +73,9 @@ class Tick:
     def run(self) -> dg.SensorResult:
         groups = self._targets_by_address()
         start = self._start % max(len(groups), 1)
-        with outbox(self._context.instance) as events:
-            visited = self._visit(groups[start:] + groups[:start], events)
+        events = Outbox(self._context.instance)
+        visited = self._visit(groups[start:] + groups[:start], events)
+        events.close()
         self._reap({target.scope: target for group in groups for target in group})
         trouble = " ".join(list(dict.fromkeys(self._problems))[:3])
         if trouble:

@@ -17,18 +17,19 @@ from backfill_dagster.engine.execute import back_off
 from backfill_dagster.engine.launch import Launch, local_user
 from backfill_dagster.engine.signals import stop_signals
 from backfill_dagster.engine.target import Deployment, open_target
-from backfill_dagster.errors import BackfillError, Refused
+from backfill_dagster.errors import BackfillError
 from backfill_dagster.orchestration import config, names, relay, reporting
 from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.orchestration.config import RetryChoice
+from backfill_dagster.orchestration.endings import failure, retry
 from backfill_dagster.privacy import scrub
 from backfill_dagster.status import Stop, StopCode
 
 Result = TypeVar("Result")
 
 TERMINATED = Stop(StopCode.TERMINATED, "Terminated in Dagster.")
+CANCELED = {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED}
 POLL_SECONDS = 1
-REFUSAL = "refusal"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def run_step(
                 back_off(launch, failed.delay)
                 if launch.interruption():
                     return body(Step(context, launch, given.retry_failed))
-                ending = dg.RetryRequested(max_retries=context.retry_number + 1)
+                ending = retry(context, failed)
         except BackfillError as error:
             ending = failure(context, error)
         except KeyboardInterrupt:
@@ -81,15 +82,6 @@ def deployment_of(context: dg.OpExecutionContext, catalog: Catalog) -> Deploymen
     )
     deployment.subscribers = [partial(reporting.report_to, context), *relay.listeners(), *catalog.subscribers]
     return deployment
-
-
-def failure(context: dg.OpExecutionContext, error: BackfillError) -> dg.Failure:
-    """An ending that Dagster must not retry, as a step or as a run."""
-    context.instance.add_run_tags(context.run_id, {"dagster/retry_on_asset_or_op_failure": "false"})
-    metadata = reporting.figures(error.summary) if error.summary else {}
-    if isinstance(error, Refused):
-        metadata[REFUSAL] = type(error).__name__
-    return dg.Failure(str(error), metadata, allow_retries=False)
 
 
 def actor_of(run: dg.DagsterRun) -> str:
@@ -130,14 +122,17 @@ def _interruption(
         nonlocal stop, asked_at
         signal = signalled()
         if stop is None and (signal or time.monotonic() - asked_at > POLL_SECONDS):
-            stop, asked_at = TERMINATED if _is_terminated(context) else signal, time.monotonic()
+            stop, asked_at = (
+                TERMINATED if is_terminated(context.instance, context.run_id) else signal,
+                time.monotonic(),
+            )
         return stop
 
     return ask
 
 
-def _is_terminated(context: dg.OpExecutionContext) -> bool:
+def is_terminated(instance: dg.DagsterInstance, run_id: str) -> bool:
     with suppress(Exception):  # an outage of Dagster's storage is no reason to stop
-        run = context.instance.get_run_by_id(context.run_id)
-        return bool(run and run.status in {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED})
+        run = instance.get_run_by_id(run_id)
+        return bool(run and run.status in CANCELED)
     return False

@@ -67,6 +67,7 @@ def test_loading_opens_no_database():
     ("classes", "options", "message"),
     [
         ([BumpRows, variant()], {}, "both named 'bump'"),
+        (BumpRows, {}, "a list of backfill classes"),
         ([variant(name="config")], {}, "reserved"),
         ([variant(name="class")], {}, "reserved"),
         ([variant(name="backfill_control")], {}, "reserved"),
@@ -161,7 +162,7 @@ def test_prefilled_values_mask_no_method_and_change_no_identity(locate, table, u
     prefilled["params"] = {**prefilled["params"], "ids": [2, 1]}
     assert prefilled["params"]["tone"] == "formal"
     assert location.run(**prefilled | {"max_batches": 1}).success
-    del prefilled["params"]["ids"]
+    prefilled["params"]["ids"] = fields["params"].default_value["ids"]
     assert location.run(**prefilled | {"resume": True}).success
     assert (location.status().run_id, location.status().batches) == (first.run_id, 3)
 

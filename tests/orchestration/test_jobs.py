@@ -90,7 +90,7 @@ def test_guards_hold_for_the_materialize_button(locate, table):
     step, error = failure_of(result)
     assert (step, error.cause, error.context, retries(result)) == ("plan", None, None, [])
     assert "over the ceiling" in error.message
-    assert not any("backfill_dagster/engine" in frame for frame in error.stack)
+    assert not error.stack
     tags = location.instance.get_run_by_id(result.run_id).tags
     assert tags["dagster/retry_on_asset_or_op_failure"] == "false"
     assert job.execute_in_process(location.config(force=True), instance=location.instance).success

@@ -12,8 +12,9 @@ from backfill_dagster.engine import control
 from backfill_dagster.orchestration.catalog import load_catalog
 from backfill_dagster.orchestration.launching import execute_job
 from tests.orchestration import location
+from tests.orchestration.conftest import Location
 from tests.orchestration.location import Bump, Traps
-from tests.support.dagster import materializations
+from tests.support.dagster import materializations, observations
 from tests.support.items import ask
 from tests.support.waiting import wait_until
 
@@ -100,6 +101,14 @@ def test_shards_run_at_once_and_a_killed_one_is_retried(dagster, table, url, tra
     assert table.column()[84] == max(table.column()) == 1
 
 
+def test_ctrl_c_before_the_shards_have_started_is_stored(dagster, url):
+    process = dagster.start_job("bump", {"shards": 2, "sleep_ms": 60_000})
+    wait_until(lambda: 'Launching subprocess for "bump_backfill.batches[1]"' in process.log.read_text())
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait() == 1
+    assert ask(control.status, Bump, url).stop_code is StopCode.CTRL_C
+
+
 def test_execute_job_hears_shards_in_other_processes(dagster, table, traps, monkeypatch, capfd):
     monkeypatch.setenv("DAGSTER_HOME", str(dagster.home))
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -108,3 +117,14 @@ def test_execute_job_hears_shards_in_other_processes(dagster, table, traps, monk
     assert sum(event.data["rows"] for event in heard if event.kind is EventKind.BATCH) == 100
     assert len({entry.dagster_event.pid for entry in events(dagster, dg.DagsterEventType.STEP_START)}) == 4
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_dry_run_does_not_take_dagsters_own_log_for_a_side_effect(dagster, table, url):
+    class Talking(Bump):
+        def process(self, row):
+            self.log.info("at row %s", row.id)
+            return super().process(row)
+
+    result = Location(dagster.instance, url, [Talking]).run(dry_run=True)
+    assert result.success
+    assert observations(dagster.instance, "bump")[0]["report_json"]["side_effects"] == []

@@ -163,6 +163,18 @@ def test_a_request_outlives_dagster_runs_that_never_plan_but_not_for_ever(locati
     assert "could not start it" in observations(location.instance, "bump")[-1]["message"]
 
 
+def test_a_slice_that_ends_during_the_tick_is_not_launched_again(location, table, monkeypatch):
+    def run_then_dispatch(self, errand):
+        location.launch(first)
+        return dispatch(self, errand)
+
+    enqueue(location, fresh=True)
+    [first], dispatch = location.tick().run_requests, errands.Dispatcher.dispatch
+    monkeypatch.setattr(errands.Dispatcher, "dispatch", run_then_dispatch)
+    assert not location.tick().run_requests
+    assert table.column() == [1] * 6
+
+
 def test_terminating_a_waiting_slice_ends_the_chain(location):
     enqueue(location, batch_size=2, max_batches=1)
     location.launch(*location.tick().run_requests)
