@@ -205,7 +205,8 @@ class Timer:
             count = sa.select(sa.func.count())
             spanned = connection.execute(count.select_from(collection.table).where(bounds)).scalar_one()
             matching = collection.only(collection.select.where(bounds), collection.key.raw).subquery()
-            scan = _seconds_of(connection, lambda: count.select_from(matching)) - self._statement
+            scans = (_seconds_of(connection, lambda: count.select_from(matching)) for _ in range(3))
+            scan = min(scans) - self._statement  # it is multiplied up, so one stall must not count
         # The timed rows have paid for the stretch that they span. Correct for the rest of the table.
         unpaid = table_rows - rows * spanned / batch.rows
         work = max(work / 4, work + unpaid * SCANS_PER_STRETCH * max(scan, 0) / max(spanned, 1))
