@@ -64,6 +64,10 @@ def _check(connection: sa.Connection, collection: Collection, rows: int) -> Inde
     filtered = bool(collection.conditions) or collection.joined
     served = filtered and windows.index_serves_filter(connection, collection)
     access = _worst_access(connection, collection, cursor, keyed=keyed, served=served)
+    if access.scans and keyed and not small:
+        # From the first row, reading a whole index is as good as seeking. Near the last row it is not.
+        late = fetch_key(connection, some_keys.order_by(*map(sa.desc, key.columns)).offset(SMALL // 2))
+        access = _worst_access(connection, collection, late, keyed=keyed, served=served)
 
     if not (access.scans or access.sorts):
         message = f"Each batch seeks along an index on {walk}."
