@@ -20,7 +20,8 @@ def collect(source: ModuleType | Iterable[type[Backfill]]) -> dict[str, type[Bac
     if isinstance(source, str) or not isinstance(source, ModuleType | Iterable):
         raise InvalidBackfill("`build_definitions` takes an imported package, or a list of backfill classes.")
     found: dict[str, type[Backfill]] = {}
-    for cls in source if isinstance(source, Iterable) else _search(source):
+    classes: Iterable[type[Backfill]] = _search(source) if isinstance(source, ModuleType) else source
+    for cls in classes:
         check_class(cls)
         parameters.describe(cls.Params)
         if (other := found.setdefault(cls.name, cls)) is not cls:

@@ -39,7 +39,10 @@ class Location:
 
     def tick(self):
         repository = self.defs.get_repository_def()
-        context = dg.build_sensor_context(self.instance, self.cursor, repository_def=repository)
+        reference = None if self.instance.is_ephemeral else self.instance.get_ref()
+        context = dg.build_sensor_context(
+            self.instance, self.cursor, repository_def=repository, instance_ref=reference
+        )
         result = repository.get_sensor_def("backfill_sensor").evaluate_tick(context)
         self.cursor = result.cursor
         return result

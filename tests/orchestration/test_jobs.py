@@ -56,11 +56,11 @@ def test_progress_is_observed(locate, table):
 
 
 def test_a_slice_and_a_dry_run_are_green_and_materialize_nothing(locate, table):
-    table.fill(6, name="<b>*bold*</b>")
+    table.fill(6)
     location = locate(BumpRows)
     assert location.run(dry_run=True).success
     [observed] = observations(location.instance, "bump")
-    assert "6" in observed["report"]
+    assert "6 rows" in observed["report"]
     assert location.status().status is Status.NOT_STARTED
     assert location.run(batch_size=2, max_batches=1).success
     assert materializations(location.instance, "bump") == []

@@ -5,11 +5,12 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import FreezeWindow, Refused, run_request
-from backfill_dagster.engine import control
+from backfill_dagster.engine import control, queueing
+from backfill_dagster.engine.launch import Launch
 from tests.orchestration.conftest import Location, failure_of
 from tests.support import engine_for
 from tests.support.dagster import materializations, observations
-from tests.support.items import Base, BumpRows, Items, ask, items
+from tests.support.items import Base, BumpRows, Items, ask, items, target_of
 
 
 class ByColumn(BumpRows):
@@ -43,6 +44,16 @@ def test_a_tenant_column(locate, table):
     location.tick()
     assert sorted(location.instance.get_dynamic_partitions("bump_tenants")) == ["a", "c"]
     assert finished(location) == ["a"]
+
+
+def test_a_queued_tenant_runs_as_its_partition(start_dagster, table, url):
+    table.fill(4, name=lambda i: "ab"[i % 2])
+    location = Location(start_dagster(None).instance, url, [ByColumn])
+    with target_of(ByColumn, url, "b") as target:
+        queueing.enqueue(Launch(target))
+    [request] = location.tick().run_requests
+    assert location.launch(request).success
+    assert (request.partition_key, table.column()) == ("b", [1, 0, 1, 0])
 
 
 def test_a_schema_for_each_tenant(instance, postgresql_url):
