@@ -42,6 +42,6 @@ class Sizer:
         if self._given is None and rows >= size:
             wanted = min(rows / max(time_load, 1e-6), rows * 4)
             if time_load > 1:  # one stall is not a trend, so it costs half at most
-                self._tuned = min(self._tuned, max(SMALLEST_TUNED, wanted, size / 2))
+                self._tuned = min(self._tuned, max(SMALLEST_TUNED, wanted, self._tuned / 2))
             elif wanted > self._tuned:
                 self._tuned = min(LARGEST_TUNED, wanted if time_load < 0.5 else (wanted + self._tuned) / 2)

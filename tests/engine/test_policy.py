@@ -96,3 +96,9 @@ def test_a_slow_commit_does_not_drive_the_size_to_its_floor():
     turns = Turns(0, single_writer=False)
     turns.commit_took(0.08)
     assert tuned(lambda rows: 0.08 + rows * 1e-5, turns.hold_seconds) > 5000
+
+
+def test_one_stall_of_a_throttled_batch_costs_half_the_tuned_size_at_most():
+    sizer = Sizer(None)
+    sizer.committed(50, 50, 3, 0)
+    assert sizer.size == 500
