@@ -3,41 +3,32 @@
 from __future__ import annotations
 
 import difflib
-import hashlib
 import json
 import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
-from datetime import UTC, date, datetime
-from decimal import Decimal
+from dataclasses import dataclass
+from datetime import date
 from functools import cache
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any
 
 import pydantic
 from pydantic import BaseModel, SecretStr
-from pydantic.fields import FieldInfo
-from pydantic_core import to_jsonable_python
 
 from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
-from backfill_dagster.ids import CEILINGS, DEFAULT_CEILING, Ids, as_text
-
-JSON = Any
-Kind = Literal[
-    "ids", "text", "long_text", "integer", "number", "boolean", "choice", "date", "datetime", "secret", "json"
-]
-
-_REFERENCE = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)")
-_KINDS: dict[str, Kind] = {
-    "string": "text",
-    "integer": "integer",
-    "number": "number",
-    "boolean": "boolean",
-    "date": "date",
-    "date-time": "datetime",
-}
+from backfill_dagster.ids import CEILINGS, Ids, as_text
+from backfill_dagster.parameter_digests import canonical_form, digest
+from backfill_dagster.parameter_fields import (
+    JSON,
+    ParameterField,
+    as_json,
+    fields_of,
+    reference_in,
+    revealed,
+    secret_names,
+)
+from backfill_dagster.privacy import scrub
 
 
 @dataclass(frozen=True)
@@ -49,31 +40,10 @@ class Parameters:
     essential_digest: str  # of those that also differ from their plain default
 
 
-@dataclass(frozen=True)
-class ParameterField:
-    """What a form or the Launchpad needs to know about one field."""
-
-    name: str
-    kind: Kind
-    label: str
-    help: str
-    required: bool
-    default: JSON  # None also where it is computed at launch, or is a literal secret
-    choices: tuple[JSON, ...]
-    minimum: JSON
-    maximum: JSON
-    max_length: int | None
-
-
-def describe(model: type[BaseModel] | None) -> list[ParameterField]:
-    """The model's fields, in order."""
-    return list(_fields(model).values()) if model else []
-
-
 def validate(model: type[BaseModel] | None, supplied: Mapping[str, Any] | None) -> Parameters:
     """Check what a launch supplied, as text, bytes or Python values. Raises InvalidInput."""
     model = model or _NoParameters
-    fields = _fields(model)
+    fields = fields_of(model)
     given, problems = _prepare(model, supplied or {})
     inputs = _with_defaults(model, given)
     try:
@@ -85,11 +55,11 @@ def validate(model: type[BaseModel] | None, supplied: Mapping[str, Any] | None) 
     if problems:
         raise _invalid(problems)
 
-    canonical = _canonical(results)
+    canonical = canonical_form(results)
 
     def gives_the_same(values: dict[str, Any]) -> bool:
         with suppress(BackfillError):
-            return bool(_canonical(_results(model, _with_defaults(model, values))) == canonical)
+            return bool(canonical_form(_results(model, _with_defaults(model, values))) == canonical)
         return False
 
     values = {name: _storable(name, result) for name, result in results.items()}
@@ -107,8 +77,8 @@ def validate(model: type[BaseModel] | None, supplied: Mapping[str, Any] | None) 
 
     return Parameters(
         values,
-        supplied_digest=_digest({name: canonical[name] for name in given}),
-        essential_digest=_digest({name: canonical[name] for name in given if not is_default(name)}),
+        supplied_digest=digest({name: canonical[name] for name in given}),
+        essential_digest=digest({name: canonical[name] for name in given if not is_default(name)}),
     )
 
 
@@ -123,10 +93,10 @@ def load(
         return None
     inputs = _with_defaults(model, values or {})
     secrets, problems = [], {}
-    for name in _secret_names(model):
+    for name in secret_names(model):
         if name not in inputs:
             continue
-        if (reference := _reference(inputs[name])) is None:
+        if (reference := reference_in(inputs[name])) is None:
             problems[name] = "is now a secret; start a fresh run that gives it as env:VARIABLE"
         elif secret := os.environ.get(variable := reference.removeprefix("env:")):
             inputs[name] = secret
@@ -142,8 +112,8 @@ def load(
 
 def secret_values(params: BaseModel | None) -> list[str]:
     """The secrets' texts, for scrubbing errors and logs."""
-    held = [getattr(params, name) for name in _secret_names(type(params))] if params else []
-    return [text for secret in held if (text := _revealed(secret))]
+    held = [getattr(params, name) for name in secret_names(type(params))] if params else []
+    return [text for secret in held if (text := revealed(secret))]
 
 
 def id_lists(params: BaseModel | None) -> dict[str, Ids[Any]]:
@@ -155,99 +125,9 @@ class _NoParameters(BaseModel):
     pass
 
 
-@cache
-def _fields(model: type[BaseModel]) -> dict[str, ParameterField]:
-    return {name: _field(name, info) for name, info in model.model_fields.items()}
-
-
-def _field(name: str, info: FieldInfo) -> ParameterField:
-    annotation, constraints = _unwrap(info.annotation, info.metadata)
-
-    def limit(attribute: str) -> Any:
-        return next((v for c in constraints if (v := getattr(c, attribute, None)) is not None), None)
-
-    def bound(inclusive: str, exclusive: str, step: int) -> JSON:
-        if (value := limit(exclusive)) is None:
-            return _json(limit(inclusive))
-        return _json(value + step if kind == "integer" else value)
-
-    kind, choices = _kind(annotation)
-    if kind != "secret" and _holds_secret(annotation, []):
-        raise InvalidBackfill(f"Parameter {name} would store a secret. Give it a SecretStr field of its own.")
-    extra = info.json_schema_extra if isinstance(info.json_schema_extra, dict) else {}
-    if kind == "text" and ((limit("max_length") or 0) > 255 or extra.get("format") == "textarea"):
-        kind = "long_text"
-    default = None if info.is_required() or info.default_factory else info.default
-    return ParameterField(
-        name=name,
-        kind=kind,
-        label=info.title or name.replace("_", " ").capitalize(),
-        help=info.description or "",
-        required=info.is_required(),
-        default=_reference(default) if kind == "secret" else _json(default),
-        choices=choices,
-        minimum=bound("ge", "gt", 1),
-        maximum=bound("le", "lt", -1),
-        max_length=limit("max_length") or (DEFAULT_CEILING if kind == "ids" else None),
-    )
-
-
-def _unwrap(annotation: Any, constraints: list[Any]) -> tuple[Any, list[Any]]:
-    """The type inside `Annotated` and `| None`, and the constraints met on the way."""
-    annotation = getattr(annotation, "__value__", annotation)  # a `type` alias
-    members = [member for member in get_args(annotation) if member is not NoneType]
-    if get_origin(annotation) is Annotated:
-        found = [inner for member in members[1:] for inner in getattr(member, "metadata", [member])]
-        return _unwrap(members[0], constraints + found)
-    if get_origin(annotation) in (Union, UnionType) and len(members) == 1:
-        return _unwrap(members[0], constraints)
-    return annotation, constraints
-
-
-def _kind(annotation: Any) -> tuple[Kind, tuple[JSON, ...]]:
-    own: dict[Any, Kind] = {Ids: "ids", SecretStr: "secret", Decimal: "number"}
-    if kind := own.get(get_origin(annotation) or annotation):
-        return kind, ()
-    try:
-        schema = pydantic.TypeAdapter(annotation).json_schema()
-    except pydantic.PydanticUserError:
-        return "json", ()
-    if "enum" in schema or "const" in schema:
-        return "choice", tuple(schema.get("enum") or [schema["const"]])
-    return _KINDS.get(schema.get("format", "")) or _KINDS.get(str(schema.get("type")), "json"), ()
-
-
-def _holds_secret(annotation: Any, seen: list[Any]) -> bool:
-    if annotation in seen:
-        return False
-    seen.append(annotation)
-    origin, inner = get_origin(annotation) or annotation, list(get_args(annotation))
-    if isinstance(origin, type):
-        if issubclass(origin, (SecretStr, pydantic.SecretBytes, pydantic.Secret)):
-            return True
-        if issubclass(origin, BaseModel):
-            inner += [info.annotation for info in origin.model_fields.values()]
-        elif is_dataclass(origin) or issubclass(origin, dict):
-            inner += get_type_hints(origin).values()
-    return any(_holds_secret(member, seen) for member in inner)
-
-
-def _secret_names(model: type[BaseModel]) -> list[str]:
-    return [name for name, field in _fields(model).items() if field.kind == "secret"]
-
-
-def _revealed(secret: Any) -> Any:
-    return secret.get_secret_value() if isinstance(secret, SecretStr) else secret
-
-
-def _reference(value: object) -> str | None:
-    text = _revealed(value)
-    return text if isinstance(text, str) and _REFERENCE.fullmatch(text) else None
-
-
 def _prepare(model: type[BaseModel], supplied: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """Split what was supplied into input for the model and problems."""
-    fields = _fields(model)
+    fields = fields_of(model)
     given, problems = {}, {}
     for name, value in supplied.items():
         if name not in fields:
@@ -275,9 +155,9 @@ def _input(field: ParameterField, value: Any) -> Any:
         if field.kind not in ("text", "long_text", "ids"):
             value = value.strip()
     if field.kind == "secret":
-        if _reference(value) is None:
+        if reference_in(value) is None:
             raise ValueError("is a secret; put it in an environment variable and give env:VARIABLE")
-        return _reference(value)
+        return reference_in(value)
     if field.kind == "choice" and isinstance(value, str) and value not in field.choices:
         return next((c for c in field.choices if value in (str(c), json.dumps(c))), value)
     if field.kind == "json" and isinstance(value, str) and value.startswith(("[", "{")):
@@ -305,8 +185,8 @@ def _with_defaults(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str
     inputs = {}
     for name, info in model.model_fields.items():
         value = given.get(name)
-        if _fields(model)[name].kind == "secret":
-            if value := value or _fields(model)[name].default:
+        if fields_of(model)[name].kind == "secret":
+            if value := value or fields_of(model)[name].default:
                 inputs[name] = value
                 continue
             if not info.is_required():
@@ -323,11 +203,11 @@ def _with_defaults(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str
 @cache
 def _without_secret_checks(model: type[BaseModel]) -> type[BaseModel]:
     """The model with each secret's own validation replaced, as only its reference is known yet."""
-    if not (names := _secret_names(model)):
+    if not (names := secret_names(model)):
         return model
 
     def keep(value: Any) -> SecretStr | None:
-        return None if value is None else SecretStr(_revealed(value))
+        return None if value is None else SecretStr(revealed(value))
 
     validators: dict[str, Any] = {"keep_references": pydantic.field_validator(*names, mode="plain")(keep)}
     return pydantic.create_model(model.__name__, __base__=model, __validators__=validators)
@@ -335,7 +215,7 @@ def _without_secret_checks(model: type[BaseModel]) -> type[BaseModel]:
 
 def _results(model: type[BaseModel], inputs: dict[str, Any]) -> dict[str, Any]:
     """Each field's validated value, or its reference for a secret."""
-    fields = _fields(model)
+    fields = fields_of(model)
     ceilings = {name: field.max_length for name, field in fields.items() if field.kind == "ids"}
     instance = _instance(_without_secret_checks(model), inputs, [], context={CEILINGS: ceilings})
     results = {name: getattr(instance, name) for name in fields}
@@ -347,15 +227,10 @@ def _results(model: type[BaseModel], inputs: dict[str, Any]) -> dict[str, Any]:
             and int(str(given)) != result
         ):
             raise _invalid({name: "has more digits than a floating-point number can hold"})
-    return results | {name: inputs.get(name) for name in _secret_names(model)}
+    return results | {name: inputs.get(name) for name in secret_names(model)}
 
 
 def _instance(model: type[BaseModel], inputs: dict[str, Any], secrets: list[str], context: Any) -> BaseModel:
-    def scrubbed(text: str) -> str:
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
-        return text
-
     failure: BackfillError
     try:
         return model.model_validate(inputs, strict=False, by_name=True, by_alias=False, context=context)
@@ -367,11 +242,11 @@ def _instance(model: type[BaseModel], inputs: dict[str, Any], secrets: list[str]
                 "is required" if detail["type"] == "missing" else detail["msg"].removeprefix("Value error, ")
             )
             where = f"at {'.'.join(map(str, path))}: " if path else ""
-            problems.setdefault(str(name), scrubbed(where + cause))
+            problems.setdefault(str(name), scrub(where + cause, secrets))
         failure = _invalid(problems)
     except Exception as error:
         failure = InvalidBackfill(
-            scrubbed(f"A validator of Params raised {error!r}. Raise ValueError there.")
+            scrub(f"A validator of Params raised {error!r}. Raise ValueError there.", secrets)
         )
     raise failure  # outside the handlers, so that the original, which quotes its input, is not attached
 
@@ -386,52 +261,9 @@ def _invalid(problems: dict[str, str]) -> InvalidInput:
     return InvalidInput(message, fields={name: cause for name, cause in problems.items() if name})
 
 
-def _json(value: Any) -> JSON:
-    plain = to_jsonable_python(value, by_alias=False, round_trip=True)
-    return sorted(plain, key=repr) if isinstance(value, set | frozenset) else plain
-
-
 def _storable(name: str, value: Any) -> JSON:
     try:
-        json.dumps(plain := _json(value), allow_nan=False, ensure_ascii=False).encode()
+        json.dumps(plain := as_json(value), allow_nan=False, ensure_ascii=False).encode()
     except ValueError:
         raise _invalid({name: "cannot be stored as JSON; use finite numbers and plain text"}) from None
     return plain
-
-
-def _canonical(value: Any) -> JSON:
-    """One spelling for each value. Stored digests depend on every line of this."""
-    if isinstance(value, Ids):
-        return sorted(key if isinstance(key, int) else str(key) for key in value)
-    if isinstance(value, BaseModel):
-        value = dict(value)
-    if isinstance(value, dict):
-        return {str(_canonical(key)): _canonical(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
-        return sorted(map(_canonical, value), key=_canonical_text)
-    if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
-    if isinstance(value, datetime):
-        return (value.astimezone(UTC) if value.tzinfo else value).isoformat()
-    if isinstance(value, Decimal) and value.is_finite():
-        return _without_trailing_zeros(value)
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    try:
-        return _json(value)
-    except ValueError:
-        return repr(value)  # refused, with the field's name, when it comes to be stored
-
-
-def _without_trailing_zeros(number: Decimal) -> str:
-    sign, digits, exponent = number.as_tuple()
-    kept = "".join(map(str, digits)).rstrip("0")
-    return f"{'-' * sign}{kept}e{int(exponent) + len(digits) - len(kept)}" if kept else "0"
-
-
-def _canonical_text(value: JSON) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
-
-
-def _digest(fields: dict[str, JSON]) -> str:
-    return hashlib.sha256(_canonical_text(fields).encode()).hexdigest()

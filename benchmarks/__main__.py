@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import ratios, scale, shapes, through_dagster, tools
+from benchmarks import console, estimates, ratios, scale, sensor, shapes, through_dagster, tools
 from benchmarks.data import bench
 
 SECTIONS = {
@@ -14,11 +14,14 @@ SECTIONS = {
         ratios.round_trips,
         tools.tools,
         shapes.shapes,
+        estimates.estimates,
         scale.wide_rows,
         scale.selective,
         scale.scale,
         through_dagster.dagster,
         through_dagster.proof,
+        sensor.sensor,
+        console.console,
     )
 }
 

@@ -66,11 +66,14 @@ class Bench:
                 result = connection.execute(sa.text(statement) if isinstance(statement, str) else statement)
             return result.scalar() if result.returns_rows else None
 
-    def fill(self, table: sa.Table, source: Any, values: Sequence[Any], *then: str) -> None:
-        """Start again with only this table, analysed and on disk."""
+    def clear(self) -> None:
         present = sa.MetaData()
         present.reflect(self.engine, only=lambda name, _: name != digits.name)
         present.drop_all(self.engine)
+
+    def fill(self, table: sa.Table, source: Any, values: Sequence[Any], *then: str) -> None:
+        """Start again with only this table, analysed and on disk."""
+        self.clear()
         table.create(self.engine)
         settle = {
             "postgresql": [f"VACUUM ANALYZE {table.name}", "CHECKPOINT"],

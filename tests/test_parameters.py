@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, m
 
 from backfill_dagster.errors import InvalidBackfill, InvalidInput
 from backfill_dagster.ids import Ids
-from backfill_dagster.parameters import describe, id_lists, load, secret_values, validate
+from backfill_dagster.parameter_fields import describe
+from backfill_dagster.parameters import id_lists, load, secret_values, validate
 
 
 class Level(enum.Enum):

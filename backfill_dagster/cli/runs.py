@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from backfill_dagster import parameters
+from backfill_dagster import parameter_fields
 from backfill_dagster.backfill import Backfill, description
 from backfill_dagster.cli import flags, text
 from backfill_dagster.cli.location import Location
@@ -51,7 +51,7 @@ def _entry(location: Location, cls: type[Backfill]) -> dict[str, Any]:
         "done": bool(summaries) and all(summary.done for summary in summaries),
         "has_tenants": has_tenants(cls),
         "cron": cls.cron,
-        "params": parameters.describe(cls.Params),
+        "params": parameter_fields.describe(cls.Params),
         "problem": problem or None,
     }
 

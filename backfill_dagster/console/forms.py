@@ -9,7 +9,7 @@ from typing import Any
 
 from backfill_dagster.console.visit import Form
 from backfill_dagster.ids import as_text
-from backfill_dagster.parameters import ParameterField
+from backfill_dagster.parameter_fields import ParameterField
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from backfill_dagster import parameters
+from backfill_dagster import parameter_fields, parameters
 from backfill_dagster.console import forms
 from backfill_dagster.console.visit import Visit
 from backfill_dagster.engine import control, queueing
@@ -29,12 +29,12 @@ class Draft:
 
     def __init__(self, visit: Visit) -> None:
         self.visit, self.target = visit, visit.target
-        fields = parameters.describe(visit.backfill.Params)
+        fields = parameter_fields.describe(visit.backfill.Params)
         offered = [field for field in fields if not (visit.is_operator and field.kind == "secret")]
         # Blank means the class's own value, which the model's default would hide.
         settings = [
             replace(field, label=SETTINGS[field.name], default=False if field.kind == "boolean" else None)
-            for field in parameters.describe(LaunchSettings)
+            for field in parameter_fields.describe(LaunchSettings)
             if field.name in SETTINGS and not visit.is_operator
         ]
         self.params = forms.read_boxes(offered, "param", visit.form)

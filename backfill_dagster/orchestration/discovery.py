@@ -10,7 +10,7 @@ from types import ModuleType
 
 import dagster as dg
 
-from backfill_dagster import parameters
+from backfill_dagster import parameter_fields
 from backfill_dagster.backfill import KINDS, Backfill, check_class
 from backfill_dagster.errors import InvalidBackfill
 from backfill_dagster.orchestration import names
@@ -23,7 +23,7 @@ def collect(source: ModuleType | Iterable[type[Backfill]]) -> dict[str, type[Bac
     classes: Iterable[type[Backfill]] = _search(source) if isinstance(source, ModuleType) else source
     for cls in classes:
         check_class(cls)
-        parameters.describe(cls.Params)
+        parameter_fields.describe(cls.Params)
         if (other := found.setdefault(cls.name, cls)) is not cls:
             raise InvalidBackfill(
                 f"{other.__module__}.{other.__name__} and {cls.__module__}.{cls.__name__} are both named "

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import dagster as dg
 
-from backfill_dagster import parameters
+from backfill_dagster import parameter_fields
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
@@ -28,7 +28,7 @@ WAITING = [dg.DagsterRunStatus.QUEUED, dg.DagsterRunStatus.STARTING]
 
 
 def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -> dg.ScheduleDefinition:
-    if required := [field.name for field in parameters.describe(cls.Params) if field.required]:
+    if required := [field.name for field in parameter_fields.describe(cls.Params) if field.required]:
         raise InvalidBackfill(f"{cls.name} has a `cron`, so its parameter {required[0]} needs a default.")
 
     def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.SkipReason | dg.RunRequest]:

@@ -1,22 +1,21 @@
-"""Times the pages with 1,000 tenants and 100,000 failed rows: `python -m tests.console.measure [KIND...]`."""
+"""The console's pages with 1,000 tenants and 100,000 failed rows."""
 
 import gc
 import statistics
-import sys
-import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
 
 import sqlalchemy as sa
+from starlette.requests import Request
 
 from backfill_dagster import DatabaseResource, build_definitions, run_backfill
 from backfill_dagster.console import Person, board, create_console
 from backfill_dagster.state import failures, tables, tally
+from benchmarks.data import Bench
 from tests.console import tasks
 from tests.console.pages import Client, serving
 from tests.support import engine_for
 from tests.support.items import Items
-from tests.support.servers import SERVERS
 
 TENANTS, FAILED, REPEATS = 1_000, 100_000, 15
 PATHS = [
@@ -29,7 +28,7 @@ PATHS = [
 ]
 
 
-def fill(url):
+def fill(url: str) -> None:
     """One real run, copied for each other tenant and then given the failed rows."""
     table = Items(engine_for(url))
     table.fill(TENANTS, name=str)
@@ -48,20 +47,16 @@ def fill(url):
     table.engine.dispose()
 
 
-def role_by_path(request):
+def role_by_path(request: Request) -> Person:
     return Person("Sam", "operator" if request.url.path.startswith("/operator") else "engineer")
 
 
-def measure(kind):
-    with ExitStack() as stack:
-        if kind == "sqlite":
-            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/test.db"
-        else:
-            url = stack.enter_context(SERVERS[kind]()).create_database()
-        fill(url)
-        defs = build_definitions(tasks.ALL, database=DatabaseResource(url=url))
-        address = stack.enter_context(serving(create_console(defs, authenticate=role_by_path)))
-        client = stack.enter_context(Client(address))
+def console(bench: Bench, _repeats: int) -> Iterator[str]:
+    bench.clear()
+    fill(bench.url)
+    board.SLOW_SECONDS = float("inf")  # or a slow moment would switch to timing a stored reading
+    defs = build_definitions(tasks.ALL, database=DatabaseResource(url=bench.url))
+    with serving(create_console(defs, authenticate=role_by_path)) as address, Client(address) as client:
         gc.freeze()  # as `backfill console` does
         for path in PATHS:
             times = []
@@ -69,12 +64,5 @@ def measure(kind):
                 started = time.perf_counter()
                 client.get(path).raise_for_status()
                 times.append(1000 * (time.perf_counter() - started))
-            print(
-                f"{kind:11}{path:50}median {statistics.median(times):4.0f} ms, slowest {max(times):4.0f} ms"
-            )
-
-
-if __name__ == "__main__":
-    board.SLOW_SECONDS = float("inf")  # or a slow moment would switch to timing a stored reading
-    for kind in sys.argv[1:] or ["sqlite", *SERVERS]:
-        measure(kind)
+            yield f"{path}: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms"
+        gc.unfreeze()

@@ -1,0 +1,55 @@
+"""The canonical form of parameters, whose digest identifies a run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+from pydantic import BaseModel
+
+from backfill_dagster.ids import Ids
+from backfill_dagster.parameter_fields import (
+    JSON,
+    as_json,
+)
+
+
+def canonical_form(value: Any) -> JSON:
+    """One spelling for each value. Stored digests depend on every line of this."""
+    if isinstance(value, Ids):
+        return sorted(key if isinstance(key, int) else str(key) for key in value)
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {str(canonical_form(key)): canonical_form(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(canonical_form, value), key=_canonical_text)
+    if isinstance(value, list | tuple):
+        return [canonical_form(item) for item in value]
+    if isinstance(value, datetime):
+        return (value.astimezone(UTC) if value.tzinfo else value).isoformat()
+    if isinstance(value, Decimal) and value.is_finite():
+        return _without_trailing_zeros(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    try:
+        return as_json(value)
+    except ValueError:
+        return repr(value)  # refused, with the field's name, when it comes to be stored
+
+
+def _without_trailing_zeros(number: Decimal) -> str:
+    sign, digits, exponent = number.as_tuple()
+    kept = "".join(map(str, digits)).rstrip("0")
+    return f"{'-' * sign}{kept}e{int(exponent) + len(digits) - len(kept)}" if kept else "0"
+
+
+def _canonical_text(value: JSON) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def digest(fields: dict[str, JSON]) -> str:
+    return hashlib.sha256(_canonical_text(fields).encode()).hexdigest()
