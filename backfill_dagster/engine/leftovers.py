@@ -11,7 +11,7 @@ from backfill_dagster.database import keys
 from backfill_dagster.database.connect import Database
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.engine import control
-from backfill_dagster.engine.attempts import attempt, summary_of
+from backfill_dagster.engine.attempts import AttemptFailed, attempt, summary_of
 from backfill_dagster.engine.journal import Journal, journal
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import refuse_objections
@@ -19,7 +19,7 @@ from backfill_dagster.engine.steps import retry_rows, verify
 from backfill_dagster.engine.survey import standing_objections
 from backfill_dagster.engine.target import Target
 from backfill_dagster.engine.worker import Hold
-from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.errors import BackfillError, InvalidInput, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state import failures, liveness, migrations, queue, runs, summaries, tables, tally
@@ -104,8 +104,9 @@ def retry_failed(launch: Launch, labels: Sequence[str] = (), limit: int | None =
             if chosen and not launch.interruption():
                 attempt(launch, run, 0, lambda hold, chosen=chosen: _retry(hold, chosen), any_status=True)  # type: ignore[misc]
             results.append(summary_of(launch, run.id))
-    except Refused as refusal:
-        _answer_request(launch, str(refusal))
+    except BackfillError as error:
+        if not isinstance(error, AttemptFailed):  # which is tried again
+            _answer_request(launch, str(error))
         raise
     _answer_request(launch, None)
     return min(results, key=lambda summary: summary.done) if results else control.status(target)

@@ -163,13 +163,17 @@ def _take_up(launch: Launch, existing: Existing) -> Plan | None:
         return _planned(launch, entries, run)
 
 
-def _planned(launch: Launch, entries: Journal, run: Run) -> Plan:
-    connection = entries.connection
+def take_up_request(launch: Launch, entries: Journal, run_id: str | None) -> None:
     if launch.request_id:
-        request = queue.find(connection, launch.request_id)
+        request = queue.find(entries.connection, launch.request_id)
         if request is None or request.closed_at:
             raise Refused(f"The queued request for {launch.target.scope} was withdrawn, so nothing runs.")
-        queue.picked_up(connection, launch.request_id, launch.id, run.id)
+        queue.picked_up(entries.connection, launch.request_id, launch.id, run_id)
+
+
+def _planned(launch: Launch, entries: Journal, run: Run) -> Plan:
+    connection = entries.connection
+    take_up_request(launch, entries, run.id)
     runs.remember_launch(connection, run, launch.id, launch.origin or launch.id)
     parts = liveness.read_shards(launch.target.database, connection, tables.runs.c.id == run.id)
     return Plan(entries.summary(run.id), [part.shard for part in parts if not part.finished])

@@ -8,7 +8,7 @@ from backfill_dagster import parameters
 from backfill_dagster.engine.admission import Start
 from backfill_dagster.engine.journal import journal
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.plan import backfill_for, decide, refuse_objections
+from backfill_dagster.engine.plan import backfill_for, decide, refuse_objections, take_up_request
 from backfill_dagster.engine.survey import Objection, read_collection, standing_objections, survey
 from backfill_dagster.errors import Refused
 from backfill_dagster.events import EventKind
@@ -85,7 +85,7 @@ def acknowledge(launch: Launch) -> None:
     """Record that the launch serves its request, where it does not `plan`."""
     if launch.request_id:
         with journal(launch.target) as entries:
-            queue.picked_up(entries.connection, launch.request_id, launch.id, None)
+            take_up_request(launch, entries, None)
 
 
 def _is_waiting(launch: Launch) -> bool:
