@@ -83,6 +83,10 @@ class Scope:
         return "`" + " ".join(filter(None, ["backfill", verb, self.name, tenant, flags])) + "`"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 class Summary(pydantic.BaseModel, frozen=True):
     """A run as it stands. `processed` counts rows that succeeded; `failed` and `in_doubt` those left."""
 
@@ -131,12 +135,13 @@ class Summary(pydantic.BaseModel, frozen=True):
     def green(self) -> bool:
         return self.done or self.dry_run is not None or self.stop_code in SLICE_ENDS
 
+    @property
+    def handled(self) -> int:
+        return self.processed + self.failed + self.skipped + self.in_doubt
+
     def progress(self) -> str:
-        handled, about = (
-            self.processed + self.failed + self.skipped + self.in_doubt,
-            "~" * self.total_is_estimate,
-        )
-        parts = [f"{handled:,} of {about}{self.total or 0:,} rows ({self.percent or 0:g}%)"]
+        about = "~" * self.total_is_estimate
+        parts = [f"{self.handled:,} of {about}{self.total or 0:,} rows ({self.percent or 0:g}%)"]
         if self.rows_per_second:
             parts += [
                 f"{self.rows_per_second:,.0f} rows/s",

@@ -12,6 +12,7 @@ from backfill_dagster.database.connect import dialect_for
 from backfill_dagster.engine import control
 from backfill_dagster.errors import Refused
 from backfill_dagster.state import migrations
+from backfill_dagster.status import counted
 
 KEPT_HOURS = 90 * 24
 CENTURY_HOURS = 100 * 365 * 24
@@ -55,7 +56,7 @@ def prune(hours: int) -> Report:
     """Delete old events and answered requests."""
     location = Location()
     deleted = control.prune(location.narrowed(location.matching(None, None), lambda _: True), hours)
-    sentence = f"Deleted {text.counted(deleted, 'record')} older than {text.counted(hours, 'hour')}."
+    sentence = f"Deleted {counted(deleted, 'record')} older than {counted(hours, 'hour')}."
     return Report({"deleted": deleted}, sentence, not location.problems)
 
 

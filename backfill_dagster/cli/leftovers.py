@@ -13,7 +13,7 @@ from backfill_dagster.cli.reporting import Report, reports, wants_json
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.target import Target
 from backfill_dagster.errors import InvalidInput, Refused
-from backfill_dagster.status import Summary
+from backfill_dagster.status import Summary, counted
 
 ROWS_SHOWN = 100
 limit = click.option(
@@ -74,9 +74,7 @@ def forget(
     for target, summary in chosen_failed_runs(location, subject, everything, tenant):
         run_ids.append(str(summary.run_id))
         leftovers.forget_run(target, location.actor, run_ids[-1])
-    sentence = (
-        f"{text.counted(len(run_ids), 'failed run')} dropped from the list. A launch still continues one."
-    )
+    sentence = f"{counted(len(run_ids), 'failed run')} dropped from the list. A launch still continues one."
     return Report({"runs": run_ids}, sentence, not location.problems)
 
 
@@ -174,7 +172,7 @@ def _settle(
 
     results = list(location.each(targets, settled))
     count, summaries = sum(rows for rows, _ in results), [summary for rows, summary in results if rows]
-    shown = [f"{text.counted(count, 'row')} {verb}.", *(summary.sentence() for summary in summaries)]
+    shown = [f"{counted(count, 'row')} {verb}.", *(summary.sentence() for summary in summaries)]
     return Report({verb: count, "runs": summaries}, text.lines(shown), not location.problems)
 
 

@@ -52,13 +52,13 @@ class Bar(Lines):
         if event.kind is EventKind.STARTED:
             progress.reset(task, total=event.data["total"], failed=0)
         elif event.kind is EventKind.RESUMED:
-            progress.reset(task, total=before.total, completed=_handled(before), failed=before.failed)
+            progress.reset(task, total=before.total, completed=before.handled, failed=before.failed)
         elif event.kind is EventKind.BATCH:
             progress.advance(task, event.data["rows"])
         elif event.kind is EventKind.PROGRESS:
             if not self._retrying:
                 latest = before.model_copy(update=event.data)
-                progress.update(task, total=latest.total, completed=_handled(latest), failed=latest.failed)
+                progress.update(task, total=latest.total, completed=latest.handled, failed=latest.failed)
             return
         progress.start()  # not before the first event: a dry run or a refusal has no bar
         super().__call__(event)
@@ -89,10 +89,6 @@ class _Figures(ProgressColumn):
         if failed := task.fields["failed"]:
             parts.append(f"{failed:,} failed")
         return Text("  ".join(parts), no_wrap=True)
-
-
-def _handled(summary: Summary) -> int:
-    return summary.processed + summary.failed + summary.skipped + summary.in_doubt
 
 
 @contextmanager

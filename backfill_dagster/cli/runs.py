@@ -15,7 +15,7 @@ from backfill_dagster.cli.reporting import Report, reports
 from backfill_dagster.engine import control, gates
 from backfill_dagster.engine.target import Target, all_targets, has_tenants, open_target
 from backfill_dagster.errors import Refused
-from backfill_dagster.status import Status, Summary
+from backfill_dagster.status import Status, Summary, counted
 
 STOPPABLE = {Status.RUNNING, Status.INTERRUPTED, Status.PAUSED, Status.FAILED}
 reason = click.option("--reason", help="Why, for whoever finds the run stopped.")
@@ -41,7 +41,7 @@ def _entry(location: Location, cls: type[Backfill]) -> dict[str, Any]:
         summaries, state, problem = [], "unknown", str(refusal)
     else:
         done = sum(summary.done for summary in summaries)
-        tenants = f"{done:,} of {text.counted(len(summaries), 'tenant')} done"
+        tenants = f"{done:,} of {counted(len(summaries), 'tenant')} done"
         state = tenants if has_tenants(cls) else _state(summaries[0])
         problem = next((summary.problem for summary in summaries if summary.problem), "")
     return {

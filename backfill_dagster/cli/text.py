@@ -38,7 +38,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else UNWRAPPED
     rendered = Console(width=width).render_lines(grid, pad=False)
     return "\n".join("".join(segment.text for segment in row).rstrip() for row in rendered)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

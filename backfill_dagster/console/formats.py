@@ -12,16 +12,13 @@ from markupsafe import Markup, escape
 
 from backfill_dagster.backfill import Backfill, description
 from backfill_dagster.state.columns import now
+from backfill_dagster.status import counted
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{round(value, 1):g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float, units: int = 2) -> str:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from backfill_dagster.console.formats import counted
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.queue import Request
-from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary
+from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary, counted
 
 # In the dashboard's order.
 GROUPS = {
