@@ -69,6 +69,10 @@ def new(name: str, kind: str) -> Report:
     module = workspace.CONVENTIONAL if workspace.CONVENTIONAL in modules else modules[0]
     if module.folder is None:
         raise InvalidInput(f"The source of {module.name} is not in this folder. Run `backfill init` first.")
+    from backfill_dagster.orchestration import names  # --help and init do not wait for Dagster's import
+
+    if names.is_reserved(name, [path.stem for path in module.folder.glob("*.py")]):
+        raise InvalidInput(f"The name {name!r} {names.RESERVED}. Choose another, such as user_slugs.")
     class_name = name.title().replace("_", "")
     class_name += "Backfill" if keyword.iskeyword(class_name) else ""
     source = Template(_template(f"{kind}.py.template").decode()).substitute(name=name, class_name=class_name)

@@ -73,9 +73,11 @@ def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[s
             value = f"env:{value['env']}" if parameter.kind == "secret" and value else value
             if not (settings.get("resume") and value == _shown(parameter)):
                 params[parameter.name] = value
-    retry = RetryChoice(written.get("retry_keys", ()), written.get("retry_limit"))
+    retry = RetryChoice(tuple(written.get("retry_keys", ())), written.get("retry_limit"))
     if retry.limit is not None and retry.limit < 1:
         raise InvalidInput("`retry_limit` must be at least 1.")
+    if written.get("run_id") and (settings.get("fresh") or written.get("retry_failed")):
+        raise InvalidInput("`run_id` goes with neither `fresh` nor `retry_failed`: choose one.")
     if not written.get("retry_failed"):
         if retry != RetryChoice():
             raise InvalidInput("`retry_keys` and `retry_limit` need `retry_failed: true`.")

@@ -8,8 +8,6 @@ import pkgutil
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
-import dagster as dg
-
 from backfill_dagster import parameter_fields
 from backfill_dagster.backfill import KINDS, Backfill, check_class
 from backfill_dagster.errors import InvalidBackfill
@@ -29,10 +27,9 @@ def collect(source: ModuleType | Iterable[type[Backfill]]) -> dict[str, type[Bac
                 f"{other.__module__}.{other.__name__} and {cls.__module__}.{cls.__name__} are both named "
                 f"{cls.name!r}. Give each its own `name`."
             )
-    taken = {names.CONTROL_JOB, f"{names.CONTROL_JOB}__stop", *map(names.graph_name, found.values())}
     for name, cls in found.items():
-        if name in taken or not _dagster_allows(name):
-            raise InvalidBackfill(f"The name {name!r} is reserved in Dagster. Give {cls.__name__} another.")
+        if names.is_reserved(name, found):
+            raise InvalidBackfill(f"The name {name!r} {names.RESERVED}. Give {cls.__name__} another.")
         _check_order(cls, ())
     return dict(sorted(found.items()))
 
@@ -54,15 +51,6 @@ def _modules(package: ModuleType) -> Iterator[ModuleType]:
     for module in pkgutil.iter_modules(getattr(package, "__path__", [])):
         if module.name != "__main__":
             yield from _modules(importlib.import_module(f"{package.__name__}.{module.name}"))
-
-
-def _dagster_allows(name: str) -> bool:
-    try:
-        dg.define_asset_job(name)
-        dg.GraphDefinition(name=name)
-    except dg.DagsterInvalidDefinitionError:
-        return False
-    return True
 
 
 def _check_order(cls: type[Backfill], waiting: tuple[type[Backfill], ...]) -> None:

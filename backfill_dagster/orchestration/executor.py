@@ -13,9 +13,7 @@ from typing import Any
 import dagster as dg
 
 from backfill_dagster.backfill import Backfill
-from backfill_dagster.engine import control
 from backfill_dagster.engine.admission import Start
-from backfill_dagster.engine.execute import stop_run
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import backfill_for, decide
 from backfill_dagster.engine.signals import STOPS
@@ -23,7 +21,7 @@ from backfill_dagster.engine.target import open_target
 from backfill_dagster.errors import BackfillError
 from backfill_dagster.orchestration import config, names
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.step import TERMINATED, is_terminated
+from backfill_dagster.orchestration.step import TERMINATED, is_terminated, stop_own_run
 from backfill_dagster.state import liveness, tables
 from backfill_dagster.status import Stop
 
@@ -79,12 +77,9 @@ class _ByShards(dg.Executor):
                 raise
 
     def _store(self, stop: Stop, launch_id: str, tenant: str | None) -> None:
-        """A signal between two steps reaches no worker, and the run would be healed as if it had died."""
+        """A signal between two steps reaches no worker."""
         with suppress(BackfillError), self._catalog.deployment() as deployment:
-            target = open_target(self._cls, deployment, tenant)
-            summary = control.status(target)
-            if summary.launch_id == launch_id and not (summary.stop_code or summary.requested):
-                stop_run(Launch(target, id=launch_id), stop)
+            stop_own_run(Launch(open_target(self._cls, deployment, tenant), id=launch_id), stop)
 
     def _build(self, definition: Any) -> dg.Executor:
         context = self._context

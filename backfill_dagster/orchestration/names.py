@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import dagster as dg
 
 from backfill_dagster.backfill import Backfill
@@ -12,6 +14,8 @@ DATABASE = "backfill_database"
 LAG_MONITOR = "lag_monitor"
 CONTROL_JOB = "backfill_control"
 SENSOR = "backfill_sensor"
+GRAPH_SUFFIX = "_backfill"
+RESERVED = f"is reserved in Dagster, or differs from another backfill's only by `{GRAPH_SUFFIX}`"
 
 NAME_TAG = "backfill/name"
 ACTOR_TAG = "backfill/actor"
@@ -28,7 +32,18 @@ RETRIED_BY_TAG = "dagster/auto_retry_run_id"
 
 def graph_name(cls: type[Backfill]) -> str:
     """A job and a graph cannot share a name."""
-    return f"{cls.name}_backfill"
+    return cls.name + GRAPH_SUFFIX
+
+
+def is_reserved(name: str, others: Collection[str]) -> bool:
+    """Whether Dagster would refuse a backfill of this name, beside the others."""
+    try:
+        dg.define_asset_job(name)
+        dg.GraphDefinition(name=name)
+    except dg.DagsterInvalidDefinitionError:
+        return True
+    clashes = any(name == other + GRAPH_SUFFIX or other == name + GRAPH_SUFFIX for other in others)
+    return clashes or name in {CONTROL_JOB, f"{CONTROL_JOB}__stop"}
 
 
 def partitions(cls: type[Backfill]) -> dg.DynamicPartitionsDefinition | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from collections.abc import Sequence
 
 import dagster as dg
@@ -12,10 +13,17 @@ from backfill_dagster.events import Event, EventKind
 from backfill_dagster.orchestration.resources import from_environment
 from backfill_dagster.status import Scope
 
-# Chat services read <!channel> as a mention and <url|words> as a link.
-AS_TEXT = str.maketrans(
-    "<>", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
-)
+# Chat services read <!channel> and @everyone as mentions, and <url|words> as a link.
+MARKUP = re.compile(r"[<>]|(?<!\w)@")
+LOOKALIKES = {
+    "<": "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}",
+    ">": "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}",
+    "@": "\N{FULLWIDTH COMMERCIAL AT}",
+}
+
+
+def _as_text(words: str) -> str:
+    return MARKUP.sub(lambda found: LOOKALIKES[found[0]], words)
 
 
 class Notices:
@@ -42,8 +50,8 @@ class Notices:
             try:
                 service = apprise.Apprise()
                 delivered = service.add(from_environment(url)) and service.notify(
-                    title=title.translate(AS_TEXT),
-                    body=event.message.translate(AS_TEXT),
+                    title=_as_text(title),
+                    body=_as_text(event.message),
                     body_format=apprise.NotifyFormat.TEXT,
                     notify_type=apprise.NotifyType.SUCCESS if done else apprise.NotifyType.FAILURE,
                 )

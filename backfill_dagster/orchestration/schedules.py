@@ -89,7 +89,8 @@ def _reason_to_skip(target: Target, summary: Summary) -> str | None:
     if summary.queued:
         return f"{target.scope}: {summary.queued}"
     try:
-        freeze = frozen(Launch(target).settings_for(target.instance({})).freeze_windows, now())
+        settings = Launch(target).settings_for(target.instance({}, need_secrets=False))
     except Refused as refusal:
         return str(refusal)
+    freeze = frozen(settings.freeze_windows, now())
     return freeze and f"{target.scope}: {freeze}"

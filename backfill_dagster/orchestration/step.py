@@ -10,14 +10,16 @@ from functools import partial
 from typing import TypeVar
 
 import dagster as dg
+import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill
+from backfill_dagster.engine import control
 from backfill_dagster.engine.attempts import AttemptFailed
-from backfill_dagster.engine.execute import back_off
+from backfill_dagster.engine.execute import back_off, stop_run
 from backfill_dagster.engine.launch import Launch, local_user
 from backfill_dagster.engine.signals import stop_signals
-from backfill_dagster.engine.target import Deployment, open_target
-from backfill_dagster.errors import BackfillError
+from backfill_dagster.engine.target import Deployment, has_tenants, open_target
+from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
 from backfill_dagster.orchestration import config, names, relay, reporting
 from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.orchestration.config import RetryChoice
@@ -52,7 +54,7 @@ def run_step(
     with deployment.databases, stop_signals() as signalled:
         try:
             given = config.read(cls, catalog.defaults, context.run.run_config)
-            target = open_target(cls, deployment, context.run.tags.get(names.PARTITION_TAG))
+            target = open_target(cls, deployment, _tenant(context.run, cls))
             launch = replace(
                 _provenance(context.run, Launch(target, given.params, given.settings, run_id=given.run_id)),
                 interruption=_interruption(context, signalled),
@@ -66,6 +68,8 @@ def run_step(
                     return body(Step(context, launch, given.retry_failed))
                 ending = retry(context, failed)
         except BackfillError as error:
+            if launch and isinstance(error, InvalidInput | InvalidBackfill):
+                stop_own_run(launch, Stop(StopCode.ERROR, str(error)))
             ending = failure(context, error)
         except KeyboardInterrupt:
             ending = failure(context, BackfillError("Interrupted. The batch in flight was rolled back."))
@@ -73,6 +77,19 @@ def run_step(
             problem = launch.target.describe(error) if launch else scrub(repr(error))
             ending = failure(context, BackfillError(f"{problem.rstrip('.')}. Launch it again to resume."))
     raise ending
+
+
+def stop_own_run(launch: Launch, stop: Stop) -> None:
+    """For an ending that no worker recorded. Left running, the run would be healed as if it had died."""
+    with suppress(BackfillError, sa.exc.DBAPIError):
+        summary = control.status(launch.target)
+        if summary.launch_id == launch.id and not (summary.stop_code or summary.requested):
+            stop_run(launch, stop)
+
+
+def _tenant(run: dg.DagsterRun, cls: type[Backfill]) -> str | None:
+    """In a job of several assets, the partition may be that of the others."""
+    return run.tags.get(names.PARTITION_TAG) if has_tenants(cls) or run.job_name == cls.name else None
 
 
 def deployment_of(context: dg.OpExecutionContext, catalog: Catalog) -> Deployment:

@@ -54,7 +54,9 @@ def test_init_leaves_a_location_in_pyproject_in_charge():
     assert "workspace.yaml" not in cli.json("init")["created"]
 
 
-@pytest.mark.parametrize("name", ["../up", "User-Slugs", "class", "1st", ""])
+@pytest.mark.parametrize(
+    "name", ["../up", "User-Slugs", "class", "1st", "", "config", "backfill_control", "example_backfill"]
+)
 def test_new_refuses_a_bad_name(name):
     cli("init")
     assert "user_slugs" in cli("new", name, code=2).stderr
@@ -66,11 +68,11 @@ def test_init_writes_the_configuration_that_this_repository_uses(name):
     assert Path(name).read_text() == (ROOT / name).read_text()
 
 
-def test_help_init_and_new_do_not_import_dagster():
+def test_help_and_init_do_not_import_dagster():
     script = """
 import sys
 from backfill_dagster.cli import main
-for command in ["--help", "run --help", "init", "new slugs"]:
+for command in ["--help", "run --help", "init"]:
     try:
         main(command.split())
     except SystemExit as exit:
@@ -78,4 +80,4 @@ for command in ["--help", "run --help", "init", "new slugs"]:
 assert "dagster" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-    assert Path("backfills/slugs.py").exists()
+    assert Path("backfills/example.py").exists()

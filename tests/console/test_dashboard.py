@@ -280,3 +280,13 @@ def test_a_database_that_cannot_be_read_is_a_problem_and_no_crash(url):
         assert client.open("/", role="engineer").text.count("Unreadable") == len(tasks.ALL)
         page = client.open("/operator/chosen/launch", role="operator")
         assert page.text.endswith("This cannot be done right now. Ask an engineer. All tasks")
+
+
+@pytest.mark.parametrize("slugs", ["0042", "0042 a-b é", 'id,note\n"a b",x\n"c,d",y'])
+def test_a_dry_runs_ids_go_on_to_the_real_run_unchanged(console, table, slugs):
+    table.fill(1, slug="0042")
+    waiting = console.engineer.open("/backfills/by_slug/launch").press("Dry run", {"param.slugs": slugs})
+    console.carry_out()
+    console.engineer.open(waiting.response.url).press("Go on to a real run").press("Run")
+    dry, real = console.requests()
+    assert real.params == dry.params

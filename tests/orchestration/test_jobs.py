@@ -218,7 +218,7 @@ def test_notices_tell_of_endings_that_nobody_asked_for(locate, table, url, webho
 
     class Unverified(BumpRows):
         def verify(self):
-            return "<!channel> look"
+            return "<!channel> @everyone ask a@b"
 
     address, received = webhook
     monkeypatch.setenv("HOOK", address)
@@ -236,4 +236,26 @@ def test_notices_tell_of_endings_that_nobody_asked_for(locate, table, url, webho
     titles = [notice["title"].removeprefix("Backfill bump ") for notice in received]
     assert titles == ["paused", "needs attention", "completed"]
     assert "99" in received[0]["message"]
-    assert "‹!channel› look" in received[1]["message"]
+    assert "‹!channel› \N{FULLWIDTH COMMERCIAL AT}everyone ask a@b" in received[1]["message"]
+
+
+def test_the_launchpads_prefilled_parameters_name_the_same_run(locate, table):
+    class Stepped(BumpRows):
+        class Params(pydantic.BaseModel):
+            step: int = 1
+            share: float = 1
+
+    table.fill(2)
+    location = locate(Stepped)
+    assert location.run().success
+    assert location.run(params={"step": 1, "share": 1.0}).success
+    assert table.column() == [1, 1]
+
+
+@pytest.mark.parametrize("other", ["fresh", "retry_failed"])
+def test_a_run_id_is_not_silently_dropped_or_preferred(locate, table, other):
+    table.fill(2)
+    location = locate(BumpRows)
+    location.run(batch_size=1, max_batches=1)
+    result = location.run(run_id=location.status().run_id, **{other: True})
+    assert ("choose one" in failure_of(result)[1].message, table.column()) == (True, [1, 0])

@@ -5,11 +5,13 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import Status, StopCode
-from backfill_dagster.engine import control, queueing
+from backfill_dagster.engine import control, queueing, steps
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import plan
+from backfill_dagster.errors import InvalidInput
 from backfill_dagster.orchestration import errands, reaping
 from backfill_dagster.state import event_log, tables
+from tests.orchestration.conftest import failure_of
 from tests.support.dagster import materializations, observations
 from tests.support.items import BumpRows, ask, target_of
 
@@ -36,6 +38,7 @@ def drain(location):
     results = []
     while requests := location.tick().run_requests:
         results += map(location.launch, requests)
+        assert len(results) < 8, "it goes round in circles"
     return results
 
 
@@ -235,3 +238,53 @@ def test_a_killed_run_that_a_person_took_over_frees_its_place_in_the_queue(locat
     monkeypatch.setattr(reaping, "SILENCE", 0)
     location.tick()
     assert location.instance.get_run_by_id(run.run_id).status is RunStatus.FAILURE
+
+
+def test_a_retry_that_was_withdrawn_while_its_run_waited_changes_nothing(location, table):
+    table.execute("UPDATE items SET n = 999 WHERE id = 3")
+    location.run()
+    table.execute("UPDATE items SET n = 0 WHERE id = 3")
+    enqueue(location, "retry_failed")
+    [request] = location.tick().run_requests
+    ask(control.cancel, BumpRows, location.url, "kim")
+    assert "withdrawn" in failure_of(location.launch(request))[1].message
+    assert table.column() == [1, 1, 0, 1, 1, 1]
+
+
+def test_a_queued_retry_that_fails_is_answered_with_its_error(locate, table):
+    class Down(BumpRows):
+        def before_batch(self):
+            raise RuntimeError("down")
+
+    table.fill(6, n=lambda i: 999 * (i == 3))
+    locate(BumpRows).run()
+    location = locate(Down)
+    enqueue(location, "retry_failed")
+    assert len(drain(location)) == 1
+    assert "down" in table.execute(sa.select(tables.requests.c.refusal))[0].refusal
+
+
+@pytest.mark.parametrize("completed", [False, True])
+@pytest.mark.parametrize("hook", ["after_run", "verify"])
+def test_a_chain_ends_when_a_last_hook_raises(locate, table, hook, completed):
+    table.fill(6)
+    location = locate(type("Broken", (BumpRows,), {hook: lambda _: 1 / 0, "backoff": 0}))
+    if completed:
+        location.run()
+    enqueue(location)
+    assert [result.success for result in drain(location)] == [False]
+    assert location.status().queued is None
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_run_whose_workers_cannot_begin_is_not_relaunched_for_ever(location, table, monkeypatch, queued):
+    def refuse(*_):
+        raise InvalidInput("TOKEN is not set on this machine.")
+
+    monkeypatch.setattr(steps, "work", refuse)
+    if queued:
+        enqueue(location)
+    else:
+        die(location, table, dagster_run(location, RunStatus.FAILURE))
+    drain(location)
+    assert (location.status().status, location.status().queued) == (Status.FAILED, None)

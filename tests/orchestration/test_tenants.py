@@ -1,6 +1,7 @@
 """Tenants as partitions, schedules, and users' own sensors and assets."""
 
 import dagster as dg
+import pydantic
 import pytest
 import sqlalchemy as sa
 
@@ -154,3 +155,26 @@ def test_after_refuses_until_the_other_is_done(locate, table):
     assert "runs after bump" in failure_of(location.run())[1].message
     assert location.defs.resolve_implicit_global_asset_job_def().execute_in_process().success
     assert table.column() == [2, 2]
+
+
+def test_a_backfill_without_tenants_runs_beside_a_partition(locate, table):
+    class Second(ByColumn):
+        name, after = "second", [BumpRows]
+
+    table.fill(2, name=lambda i: "ab"[i % 2])
+    location = locate(BumpRows, Second)
+    assert "has no tenants" in failure_of(location.run(tenant="a"))[1].message
+    location.tick()
+    job = location.defs.resolve_implicit_global_asset_job_def()
+    assert job.execute_in_process(instance=location.instance, partition_key="a").success
+    assert table.column() == [1, 2]
+
+
+def test_a_schedule_does_not_need_a_workers_secret(start_dagster, table, url):
+    class Nightly(BumpRows):
+        recurring, cron = True, "0 3 * * *"
+
+        class Params(pydantic.BaseModel):
+            token: pydantic.SecretStr = pydantic.SecretStr("env:ONLY_ON_WORKERS")
+
+    assert schedule_tick(Location(start_dagster(None).instance, url, [Nightly])).run_requests
