@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
 
-from backfill_dagster.backfill import Backfill
+from backfill_dagster.backfill import Backfill, check_class
 from backfill_dagster.database.health import HealthCheck
+from backfill_dagster.engine import leftovers
 from backfill_dagster.engine.execute import execute
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.signals import stop_signals
@@ -41,18 +43,40 @@ def run_backfill(
         lag_monitor=getattr(lag_monitor, "resolved", lambda: lag_monitor)(),  # it may hold EnvVars
         health_checks=health_checks,
         subscribers=subscribers,
-        resources=resources or {},
     )
-    with deployment.databases, stop_signals() as interruption:
-        target = open_target(cls, deployment, tenant)
-        if missing := set(cls.required_resource_keys) - set(deployment.resources):
-            raise InvalidInput(f"{cls.name} needs the resource {min(missing)!r}. Pass it in `resources`.")
-        launch = Launch(target, params or {}, settings, interruption=interruption)
+    check_class(cls)
+    with (
+        deployment.databases,
+        stop_signals() as interruption,
+        _set_up(cls, resources or {}) as deployment.resources,
+    ):
+        launch = Launch(
+            open_target(cls, deployment, tenant), params or {}, settings, interruption=interruption
+        )
         if launch.choices.dry_run:
             from backfill_dagster.dry_run import dry_run  # slow to import, and seldom needed
 
             return dry_run(launch)
         summary = execute(launch)
-    if raise_on_error and not summary.green:
-        raise BackfillError(summary.sentence(), summary)
+        if raise_on_error and not summary.green:
+            rows = leftovers.listed_rows(launch.target, in_doubt=not summary.failed, limit=1)
+            examples = [f"Row {row.key}: {row.error}" for row in rows]
+            raise BackfillError(" ".join([summary.sentence(), *examples]), summary)
     return summary
+
+
+@contextmanager
+def _set_up(cls: type[Backfill], given: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The resources that the class asks for. Dagster's own kinds are set up as in a job."""
+    if missing := set(cls.required_resource_keys) - set(given):
+        raise InvalidInput(f"{cls.name} needs the resource {min(missing)!r}. Pass it in `resources`.")
+    wanted = {key: given[key] for key in cls.required_resource_keys}
+    if not any(
+        kind.__module__.startswith("dagster.") for value in wanted.values() for kind in type(value).__mro__
+    ):
+        yield wanted
+        return
+    import dagster as dg
+
+    with dg.build_resources(given) as built:
+        yield {key: getattr(built, key) for key in wanted}

@@ -168,6 +168,7 @@ def check_class(cls: type[Backfill]) -> None:
         if lazy or inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
             raise InvalidBackfill(f"{name}.{hook} would never run. Make it a plain `def` without `yield`.")
     for broken, problem in (
+        (isinstance(cls.required_resource_keys, str), 'needs a set for `required_resource_keys`: {"mailer"}'),
         (isinstance(cls.key, str), f'needs a tuple for its key: `key = ("{cls.key}",)`'),
         (cls.cron and not cls.recurring, "has a `cron` but would run only once. Add `recurring = True`"),
         (

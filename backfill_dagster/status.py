@@ -83,8 +83,8 @@ class Scope:
         return "`" + " ".join(filter(None, ["backfill", verb, self.name, tenant, flags])) + "`"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 class Summary(pydantic.BaseModel, frozen=True):
@@ -132,6 +132,10 @@ class Summary(pydantic.BaseModel, frozen=True):
         return Scope(self.name, self.tenant or "")
 
     @property
+    def left_over(self) -> int:
+        return self.failed + self.in_doubt
+
+    @property
     def green(self) -> bool:
         return self.done or self.dry_run is not None or self.stop_code in SLICE_ENDS
 
@@ -159,6 +163,8 @@ class Summary(pydantic.BaseModel, frozen=True):
         if self.done:
             return f"{scope} is done: {counts}."
         parts = [f"{scope} is {self.status}: {counts}.", self.stop_reason, self.verify_problem]
+        if self.status is Status.COMPLETED and not (self.left_over or self.verify_problem):
+            parts.append(f"It has yet to be verified, by {scope.command('resume')}.")
         if self.failed:
             parts.append(
                 f"{self.failed:,} failed: list them with {scope.command('failed')}, "

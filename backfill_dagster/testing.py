@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -44,14 +43,12 @@ def assert_resumable(
         summary = run_backfill(cls, url, max_batches=1, **options)
 
     found = _contents(cls, url, options.get("tenant"), ignore)
-    for table, rows in expected.items():
-        if rows != found.get(table):
-            others = found.get(table, Counter())
-            raise AssertionError(
-                f"{cls.name} leaves {table} different when it is interrupted. Does it keep state in memory "
-                f"from one batch to the next?\n  undisturbed: {list(rows - others)[:3]}\n"
-                f"  interrupted: {list(others - rows)[:3]}\nName columns that may differ in `ignore`."
-            )
+    if differing := [column for column, values in expected.items() if values != found.get(column)]:
+        raise AssertionError(
+            f"{cls.name} leaves {', '.join(differing)} different when it is interrupted. Either it "
+            "keeps state in memory from one batch to the next, or these are random or depend on the time, "
+            f"in the backfill or in the seed. In that case pass `ignore={differing}`."
+        )
     if (counted := summary.model_dump(include=COUNTERS)) != control.model_dump(include=COUNTERS):
         raise AssertionError(f"The interrupted run ended with {counted}. {control.sentence()}")
     return summary
@@ -59,11 +56,17 @@ def assert_resumable(
 
 def _contents(
     cls: type[Backfill], url: str | sa.URL, tenant: Any, ignore: Collection[str]
-) -> dict[str, Counter[str]]:
-    deployment, metadata, contents = Deployment(url), sa.MetaData(), {}
+) -> dict[str, list[str]]:
+    """Each column's values, with the rows in an order that does not depend on when they were written."""
+    deployment, metadata = Deployment(url), sa.MetaData()
+    contents: dict[str, list[str]] = {}
     with deployment.databases, open_target(cls, deployment, tenant).database.reading() as connection:
         metadata.reflect(connection, only=lambda name, _: include_name(name, "table"))
         for name, table in metadata.tables.items():
             kept = [c for c in table.columns if c.name not in ignore and f"{name}.{c.name}" not in ignore]
-            contents[name] = Counter(repr(row._asdict()) for row in connection.execute(sa.select(*kept)))
+            kept.sort(key=lambda column: not column.primary_key)
+            rows = (
+                sorted(list(map(repr, row)) for row in connection.execute(sa.select(*kept))) if kept else []
+            )
+            contents |= {f"{name}.{column.name}": [row[i] for row in rows] for i, column in enumerate(kept)}
     return contents

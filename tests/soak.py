@@ -55,6 +55,7 @@ class Batches(Lingers, BumpBatches):
 
 class Effects(EffectBackfill):
     name = "bump"
+    required_resource_keys = {"outbox"}
 
     def collection(self):
         return sa.select(Item)

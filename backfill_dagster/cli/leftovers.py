@@ -80,7 +80,7 @@ def forget(
 
 @click.command()
 @click.argument("name")
-@click.option("--confirm", is_flag=True, help="The effect did happen: never perform it again.")
+@click.option("--confirm", is_flag=True, help="It did happen. The row's columns are not written.")
 @click.option("--release", is_flag=True, help="It did not happen: make it a failed row, for `retry-failed`.")
 @flags.keys
 @click.option("--all", "everything", is_flag=True, help="Every row in doubt.")

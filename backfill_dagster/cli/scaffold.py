@@ -80,6 +80,8 @@ def new(name: str, kind: str) -> Report:
     if not _create(path, source.encode()):
         raise Refused(f"{path} exists already. Edit it, or choose another name.")
     shown = [f"Created {path}", f"Fill it in, then try it with `backfill run {name} --dry-run`."]
+    if module != workspace.CONVENTIONAL:
+        shown.append(f"Check that `build_definitions` in {module.name} is given its package or its class.")
     return Report({"created": [path]}, text.lines(shown))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import yaml
 
 from backfill_dagster.errors import InvalidInput
 
-WORKSPACE = Path("workspace.yaml")
+WORKSPACE, PYPROJECT = Path("workspace.yaml"), Path("pyproject.toml")
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,18 @@ CONVENTIONAL = Module("backfills.definitions")
 
 
 def candidates() -> list[Module]:
-    """The module given with -m, or else those of workspace.yaml and then the one that `init` makes."""
+    """The module given with -m, or else those that Dagster would load, and then the one that `init` makes."""
     if name := click.get_current_context().find_root().params["module"]:
         if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
             raise InvalidInput(f"-m takes a module's name, such as {CONVENTIONAL.name}, not {name!r}.")
         return [Module(name)]
-    found = listed()
+    found = list(dict.fromkeys(_in_pyproject() + listed()))
     if CONVENTIONAL in found:
         return [CONVENTIONAL]
     found += [CONVENTIONAL] if CONVENTIONAL.folder else []
     if not found:
         raise InvalidInput(
-            f"No {WORKSPACE} in this folder names a Python module. Run `backfill init` to make one, "
+            f"No {WORKSPACE} or {PYPROJECT} here names a Python module. Run `backfill init` to make one, "
             "or name your definitions with `backfill -m MODULE ...`."
         )
     return found
@@ -61,6 +62,22 @@ def listed() -> list[Module]:
             f"{WORKSPACE} cannot be read{f' at line {mark.line + 1}' if mark else ''}. It needs a "
             f"`load_from` list with an entry such as `- python_module: {CONVENTIONAL.name}`."
         ) from None
+
+
+def _in_pyproject() -> list[Module]:
+    try:
+        tools = (
+            tomllib.loads(PYPROJECT.read_text(encoding="utf-8")).get("tool", {}) if PYPROJECT.exists() else {}
+        )
+    except ValueError as error:
+        raise InvalidInput(
+            f"{PYPROJECT} cannot be read: {error}. Mend it, or use `backfill -m MODULE`."
+        ) from None
+    block, project = tools.get("dagster", {}), tools.get("dg", {}).get("project", {})
+    names = [block.get("module_name"), *(entry.get("name") for entry in block.get("modules", []))]
+    if root := project.get("root_module"):
+        names.append(project.get("code_location_target_module", f"{root}.definitions"))
+    return [Module(name) for name in names if name]
 
 
 def _module(kind: str, entry: Any) -> Module | None:

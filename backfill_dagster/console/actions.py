@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -14,7 +13,6 @@ from backfill_dagster.engine import control, leftovers, queueing
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Target
 from backfill_dagster.privacy import scrub
-from backfill_dagster.state import runs
 from backfill_dagster.status import Summary
 
 
@@ -25,13 +23,8 @@ def stop(visit: Visit, *, how: Callable[[Target, str, str | None], Summary]) -> 
 
 
 def resume(visit: Visit) -> Response:
-    """Go on at the pace that the run was given, which the button has no boxes to ask for again."""
-    settings: dict[str, Any] = {}
-    if run_id := _refuse_if_outdated(visit):
-        with visit.target.database.reading() as connection:
-            settings = dict(runs.get(connection, run_id).settings)
-    settings.pop("retry_until", None)
-    launch = Launch(visit.target, {}, settings | {"resume": True}, visit.person.name)
+    _refuse_if_outdated(visit)
+    launch = Launch(visit.target, {}, {"resume": True}, visit.person.name)
     launch.request_id = visit.request_id("resume")
     queueing.enqueue(launch)
     return visit.redirect()

@@ -84,7 +84,7 @@ class StoredTable:
             kind = self.columns.get(column.name.lower(), {}).get("type", sa.Integer())
             short = 0 < (getattr(kind, "length", None) or 0) <= 1_000
             if column.name in names and not short and not isinstance(kind, _SMALL):
-                parsed = 5 if isinstance(kind, sa.JSON | sa.ARRAY) else 1
+                parsed = 5 if isinstance(column.type, sa.JSON | sa.ARRAY) else 1
                 sizes.append(sa.func.coalesce(self._dialect.size_of(column, kind), 0) * parsed)
         return reduce(operator.add, sizes) if sizes else None
 

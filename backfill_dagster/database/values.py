@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from backfill_dagster.database.collection import Collection
 from backfill_dagster.errors import InvalidBackfill
 
-ALWAYS_SAFE = {int, str, bool, bytes, dict, type(None)}  # or else the server rejects them
+ALWAYS_SAFE = {int, str, bool, dict, type(None)}  # or else the server rejects them
 
 
 def is_expression(kind: type) -> bool:
@@ -23,6 +23,8 @@ def check_value(collection: Collection, column: sa.ColumnElement[Any], value: An
         _refuse_other_tables(collection, value)
     elif type(value) not in ALWAYS_SAFE and not isinstance(column.type, sa.TypeDecorator):
         stored = collection.stored.columns.get(column.name.lower(), {}).get("type", column.type)
+        if isinstance(value, bytes) and isinstance(stored, sa.String) and isinstance(column.type, sa.String):
+            raise ValueError(f"column {column.name} holds text, and the new value is bytes: decode it")
         if loss := _loss(stored, value):
             raise ValueError(f"column {column.name} would lose {loss}")
 

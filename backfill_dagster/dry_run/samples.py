@@ -17,10 +17,10 @@ from backfill_dagster.dry_run.interception import Blocked
 from backfill_dagster.dry_run.outlook import unwalked, within
 from backfill_dagster.dry_run.rehearsal import Rehearsal
 from backfill_dagster.dry_run.report import Sample
-from backfill_dagster.dry_run.wording import counted
 from backfill_dagster.engine.work import WindowFailed
 from backfill_dagster.errors import NotPerformed
 from backfill_dagster.privacy import scrub
+from backfill_dagster.status import counted
 
 # Samples share a transaction, so that each sees those before it, but only for this long and this many.
 HOLD_SECONDS = 0.25
@@ -57,6 +57,11 @@ class Sampler:
                 for key, failure in self._failures:
                     rehearsal.tell_of_failure(key, failure)
                 block.rows = len(self.samples) - before
+        if rehearsal.side_effects.gave_a_stand_in() and any(s.outcome == "would fail" for s in self.samples):
+            rehearsal.warn(
+                "Mail and HTTP got an empty stand-in reply. A sample that failed reading it, with a KeyError "
+                "for instance, may well succeed in a real run."
+            )
         if passed:
             rehearsal.warn(f"Sampling passed over {counted(passed, 'row')} that another transaction held.")
 

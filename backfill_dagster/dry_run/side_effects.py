@@ -61,6 +61,9 @@ class SideEffects:
             if escape.kind not in _BLIND_SPOTS
         ]
 
+    def gave_a_stand_in(self) -> bool:
+        return any(escape.stood_in for escape in self._seen)
+
     def blind_spots(self) -> list[str]:
         return [_BLIND_SPOTS[e.kind].format(e.target) for e in self._seen if e.kind in _BLIND_SPOTS]
 

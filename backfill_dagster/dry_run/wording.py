@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from backfill_dagster.status import Scope
+from backfill_dagster.status import Scope, counted
 
 if TYPE_CHECKING:
     from backfill_dagster.dry_run.report import DryRunReport
@@ -45,10 +45,6 @@ def span(seconds: float) -> str:
         if seconds >= length * 2:
             return f"{seconds / length:,.1f} {unit}"
     return f"{max(seconds, 0.1):.1f} s"
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def _title(report: DryRunReport) -> str:

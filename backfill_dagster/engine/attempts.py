@@ -65,13 +65,19 @@ def summary_of(launch: Launch, run_id: str) -> Summary:
 
 
 def attempt(
-    launch: Launch, run: Run, shard: int, body: Callable[[Hold], Stop | None], *, any_status: bool = False
+    launch: Launch,
+    run: Run,
+    shard: int,
+    body: Callable[[Hold], Stop | None],
+    *,
+    any_status: bool = False,
+    need_secrets: bool = True,
 ) -> None:
     """Run `body` holding the shard. A run that has stopped is left alone, unless `any_status`."""
     target, database, worker = launch.target, launch.target.database, secrets.token_hex(8)
     with database.reading() as connection:
-        backfill = target.instance(runs.stored_params(connection, run.id))
-    settings = launch.settings_for(backfill)
+        backfill = target.instance(runs.stored_params(connection, run.id), need_secrets=need_secrets)
+    settings = launch.settings_for(backfill, run)
     liveness.await_verdict(database, target.scope, shard)
     with liveness.staying_alive(database, worker, settings.lease_seconds):
         hold = _claim(launch, run.id, shard, worker, backfill, settings, any_status=any_status)

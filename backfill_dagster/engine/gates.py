@@ -69,5 +69,8 @@ def _current_runs(database: Database, connection: sa.Connection, name: str) -> d
 def _not_done(scope: Scope, current: dict[str, list[Summary]]) -> list[str]:
     """The latest run must be done, and no earlier one with other parameters may have rows left over."""
     latest, *earlier = current.get(scope.tenant) or [Summary(name=scope.name, tenant=scope.tenant or None)]
-    counted = [latest, *(summary for summary in earlier if summary.status is Status.COMPLETED)]
+    counted = [
+        latest,
+        *(summary for summary in earlier if summary.status is Status.COMPLETED and summary.left_over),
+    ]
     return [summary.sentence() for summary in counted if not summary.done][:1]

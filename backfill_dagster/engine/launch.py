@@ -13,7 +13,10 @@ from typing import Any
 from backfill_dagster.backfill import Backfill, class_settings
 from backfill_dagster.engine.target import Target, refusing_errors
 from backfill_dagster.settings import LaunchSettings, Settings, checked
+from backfill_dagster.state.runs import Run
 from backfill_dagster.status import Stop
+
+SLICE_LIMITS = {"max_batches", "max_seconds"}
 
 
 def local_user() -> str:
@@ -38,17 +41,21 @@ class Launch:
     def __post_init__(self) -> None:
         self.choices = checked(LaunchSettings, self.overrides, "for this launch")
 
-    def settings_for(self, backfill: Backfill) -> LaunchSettings:
+    def settings_for(self, backfill: Backfill, run: Run | None = None) -> LaunchSettings:
         target = self.target
         with refusing_errors(target.database, f"Reading the settings of {target.scope}", target.secrets):
             declared = class_settings(backfill)
-        return checked(
-            LaunchSettings,
-            {**target.deployment.defaults, **declared, **self.overrides},
-            f"for {target.scope}",
+        values = {**target.deployment.defaults, **declared, **self._inherited_from(run), **self.overrides}
+        return checked(LaunchSettings, values, f"for {target.scope}")
+
+    def lasting_overrides(self, run: Run | None = None) -> dict[str, Any]:
+        """What a relaunch after a kill should use again. The run keeps its own deadline."""
+        lasting = {*Settings.model_fields, *SLICE_LIMITS} - {"retry_until"}
+        return self._inherited_from(run) | self.choices.model_dump(
+            mode="json", include=lasting & set(self.overrides)
         )
 
-    @property
-    def lasting_overrides(self) -> dict[str, Any]:
-        """What an automatic relaunch should use again."""
-        return self.choices.model_dump(mode="json", include=set(self.overrides) & set(Settings.model_fields))
+    def _inherited_from(self, run: Run | None) -> dict[str, Any]:
+        """`resume` keeps the pace that the run had, and goes past the end of its slice."""
+        stored = run.settings if run and self.choices.resume else {}
+        return {name: value for name, value in stored.items() if name not in SLICE_LIMITS}

@@ -7,6 +7,7 @@ from itertools import islice
 
 import sqlalchemy as sa
 
+from backfill_dagster.backfill import overrides
 from backfill_dagster.database import keys
 from backfill_dagster.database.connect import Database
 from backfill_dagster.database.keys import KeyValue
@@ -164,7 +165,9 @@ def _settle(target: Target, actor: str, labels: Sequence[str], verb: str) -> int
         quiet = not entries.live_shards()
     for run, _ in due:
         if quiet and run.status == Status.COMPLETED:
-            attempt(Launch(target, actor=actor), run, 0, verify, any_status=True)
+            with target.harmless(f"Verifying run {run.id}"):  # the rows are settled all the same
+                needed = overrides(target.cls, "verify")
+                attempt(Launch(target, actor=actor), run, 0, verify, any_status=True, need_secrets=needed)
     return len({identity for _, rows in due for identity in rows})
 
 

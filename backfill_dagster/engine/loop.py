@@ -46,7 +46,7 @@ class Loop:
             setbacks, first = Setbacks(worker, self._sizer), not batch.rows
             self._committed(attempt, batch)
             if batch.last:
-                return None
+                return self._stopping.tripped  # so that `after_run` does not follow a broken run
             if batch.stopped and (stop := self._stopping.requested()):
                 return stop
             if not self._effects:  # those hold the lock only for moments

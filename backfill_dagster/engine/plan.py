@@ -17,7 +17,7 @@ from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.survey import Objection, read_collection, standing_objections, survey
 from backfill_dagster.engine.target import Target, refusing_errors, session_on
 from backfill_dagster.errors import Refused
-from backfill_dagster.events import EventKind
+from backfill_dagster.events import Event, EventKind
 from backfill_dagster.state import lease, liveness, migrations, queue, roster, runs, tables, tally
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.runs import Run
@@ -117,7 +117,7 @@ def _start(launch: Launch, start: Start) -> Plan | None:
             ends=[*(cut for cut in cuts if cut != last), last] if last else [None],
             unmatched_ids=found.unmatched_ids,
             signature=collection.signature,
-            settings=launch.lasting_overrides,
+            settings=launch.lasting_overrides(),
             retry_until=settings.retry_until,
             launch_id=launch.id,
             started_by=launch.actor,
@@ -138,9 +138,15 @@ def _take_up(launch: Launch, existing: Existing) -> Plan | None:
     settings = None
     if existing.action == "continue":
         backfill = backfill_for(target, existing)
-        settings = launch.settings_for(backfill)
+        settings = launch.settings_for(backfill, run)
         refuse_objections(standing_objections(target, backfill), force=False)
         refuse_changed_walk(target, run, read_collection(target, backfill))
+
+    elif run.verified and not launch.origin:
+        again_from_the_start = target.scope.command("run", "--fresh")
+        message = f"Run {run.id} completed at {run.finished_at:%Y-%m-%d %H:%M %Z}, so nothing runs now."
+        message += f" To do it again, use {again_from_the_start}."
+        target.announce(Event(EventKind.NOTE, run.name, run.tenant or None, run.id, message))
 
     with journal(target) as entries:
         connection = entries.connection
@@ -153,7 +159,7 @@ def _take_up(launch: Launch, existing: Existing) -> Plan | None:
             renewed: dict[str, Any] = {}
             if not launch.automatic:  # a person's launch gives the breaker and the retries a new start
                 renewed = {"tried_before_launch": counts.tried, "failed_before_launch": counts.left_over}
-                renewed |= {"settings": launch.lasting_overrides}
+                renewed |= {"settings": launch.lasting_overrides(run)}
                 lease.reset_attempts(connection, run.id, 0 if run.status == Status.FAILED else settings.tries)
                 if run.status == Status.FAILED or not run.retry_until or run.retry_until < now():
                     renewed |= {"exceptions": 0, "retry_until": settings.retry_until}

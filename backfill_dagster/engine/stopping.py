@@ -22,7 +22,7 @@ class Stopping:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._settings = worker, worker.settings
         self._breaker = Breaker(self._settings.breaker_ratio, self._settings.breaker_min_rows)
-        self._tripped: str | None = None
+        self.tripped: Stop | None = None  # the circuit breaker
         self._started = self._asked_at = time.monotonic()
         self._batches = 0
 
@@ -31,19 +31,19 @@ class Stopping:
         if self._worker.retrying:
             return  # every one of these rows has failed before
         failed = len(batch.failed)
-        self._tripped = self._breaker.record(batch.tally.processed + failed, failed) or self._tripped
-        if failed and not self._tripped:
+        reason = self._breaker.record(batch.tally.processed + failed, failed)
+        if failed and not reason:
             run = self._worker.run
             with suppress(sa.exc.DBAPIError, Unreachable), self._worker.database.reading() as connection:
                 counts = tally.total(connection, run.id)
                 since = counts.tried - run.tried_before_launch, counts.left_over - run.failed_before_launch
-                self._tripped = self._breaker.judge(*since, "since the launch")
+                reason = self._breaker.judge(*since, "since the launch")
+        if reason:
+            self.tripped = Stop(StopCode.BREAKER, reason)
 
     def reason(self, *, held: bool = False) -> Stop | None:
         settings, elapsed = self._settings, time.monotonic() - self._started
-        if self._tripped:
-            return Stop(StopCode.BREAKER, self._tripped)
-        if stop := self._worker.launch.interruption():
+        if stop := self.tripped or self._worker.launch.interruption():
             return stop
         if settings.max_batches and self._batches >= settings.max_batches:
             return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._batches:,} batch(es), as asked.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import replace
 
 import dagster as dg
@@ -18,7 +19,11 @@ ACTIONS = {"pause": control.pause, "cancel": control.cancel}
 
 
 def control_job(catalog: Catalog) -> dg.JobDefinition:
-    known = dg.Enum("Backfill", [dg.EnumValue(name) for name in catalog.backfills])
+    # Dagster caches config types by name, across all the definitions in a process.
+    known = dg.Enum(
+        f"Backfill_{zlib.crc32(' '.join(catalog.backfills).encode()):08x}",
+        [dg.EnumValue(name) for name in catalog.backfills],
+    )
     actions = dg.Enum("BackfillAction", [dg.EnumValue(name) for name in ACTIONS])
 
     @dg.op(

@@ -19,7 +19,7 @@ from backfill_dagster.orchestration.discovery import collect
 from backfill_dagster.orchestration.executor import executor_for
 from backfill_dagster.orchestration.notices import Notices
 from backfill_dagster.orchestration.ops import backfill_asset
-from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor
+from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor, unlisted
 from backfill_dagster.orchestration.schedules import schedule_for
 from backfill_dagster.orchestration.sensor import backfill_sensor
 from backfill_dagster.settings import Settings, checked
@@ -57,7 +57,11 @@ def build_definitions(
         executor,
         resources or {},
     )
-    own = {names.CATALOG: catalog, names.DATABASE: database, names.LAG_MONITOR: catalog.lag_monitor}
+    own = {
+        names.CATALOG: catalog,
+        names.DATABASE: unlisted(database),
+        names.LAG_MONITOR: unlisted(catalog.lag_monitor),
+    }
     if taken := own.keys() & (resources or {}).keys():
         raise InvalidInput(f"The resource key {min(taken)!r} is taken. Give yours another.")
     jobs = {cls: _job(catalog, cls) for cls in catalog.backfills.values()}

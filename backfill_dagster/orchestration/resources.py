@@ -11,6 +11,7 @@ import dagster as dg
 import pydantic
 
 from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.privacy import scrub
 from backfill_dagster.settings import ThrottleSettings, checked, suggest
 from backfill_dagster.state.replica_lag import measured_lag
 
@@ -20,7 +21,7 @@ Resource = TypeVar("Resource", bound=pydantic.BaseModel)
 class DatabaseResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     """The database that backfills change. It also holds their state."""
 
-    url: str = pydantic.Field(description="A PostgreSQL, MySQL or SQLite URL. Use an EnvVar for a password.")
+    url: str = pydantic.Field(description="A PostgreSQL, MySQL or SQLite URL.")
     production: bool = pydantic.Field(default=False, description="Ask before a launch from a terminal.")
 
 
@@ -65,6 +66,19 @@ def from_environment(value: Any) -> Any:
 
 def with_environment(resource: Resource) -> Resource:
     return resource.model_copy(update={name: from_environment(value) for name, value in resource})
+
+
+def unlisted(resource: DatabaseResource | LagMonitor) -> Any:
+    """Dagster stores and shows a resource's config, so one with a literal password is given it as code."""
+    texts = [text for _, value in resource for text in (value if isinstance(value, list) else [value])]
+    if not any(type(text) is str and scrub(text) != text for text in texts):
+        return resource
+
+    def build(_context: dg.InitResourceContext) -> Iterator[Any]:
+        with dg.build_resources({"resource": resource}) as built:
+            yield built.resource
+
+    return dg.ResourceDefinition(build, description=type(resource).__doc__)
 
 
 class LazyResources(Mapping[str, Any]):

@@ -18,14 +18,11 @@ LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
-class Moment(sa.TypeDecorator[datetime]):
+class _Moment(sa.TypeDecorator[datetime]):
     """An instant, stored as UTC whatever the session's time zone."""
 
     impl = sa.DateTime
     cache_ok = True
-
-    def load_dialect_impl(self, dialect: sa.Dialect) -> sa.types.TypeEngine[Any]:
-        return sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb").dialect_impl(dialect)
 
     def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         return value and value.astimezone(UTC).replace(tzinfo=None)
@@ -34,20 +31,31 @@ class Moment(sa.TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
-class Document(sa.TypeDecorator[Any]):
+class _Document(sa.TypeDecorator[Any]):
     """JSON kept as text, since MySQL's own type reorders keys and rounds numbers."""
 
-    impl = sa.Text
+    impl: Any = sa.Text
     cache_ok = True
-
-    def load_dialect_impl(self, dialect: sa.Dialect) -> sa.types.TypeEngine[Any]:
-        return LongText.dialect_impl(dialect)
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
         return None if value is None else json.dumps(value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         return None if value is None else json.loads(value)
+
+
+class _MySQLMoment(_Moment):
+    impl = mysql.DATETIME
+    cache_ok = True
+
+
+class _MySQLDocument(_Document):
+    impl = mysql.LONGTEXT
+    cache_ok = True
+
+
+Moment = _Moment().with_variant(_MySQLMoment(fsp=6), "mysql", "mariadb")
+Document = _Document().with_variant(_MySQLDocument(), "mysql", "mariadb")
 
 
 def now() -> datetime:

@@ -75,7 +75,7 @@ def test_a_dead_worker_looks_dead_and_can_be_resumed(start_console, table, url):
     assert "Worker died 50%" in console.engineer.open("/").text
     assert figures(console)["status", "interrupted", "private"] == 1
     console.engineer.open("/backfills/private").press("Resume")
-    assert console.requests()[0].settings == {"resume": True, "batch_size": 2}
+    assert console.requests()[0].settings == {"resume": True}
     assert console.carry_out().done
     assert table.column() == [1] * 4
 

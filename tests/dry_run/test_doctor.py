@@ -62,7 +62,10 @@ def test_a_role_that_may_only_read_is_told(url, server, table):
     found = levels(
         findings([BumpRows], sa.make_url(server.direct_url(url)).set(username=role, password="pw"))
     )
-    assert (found["database"], found["state tables"], found["bump"]) == ("ok", "problem", "problem")
+    assert (found["database"], found["state tables"]) == ("ok", "problem")
+    assert found["bump"] == (
+        "ok" if getattr(server, "is_mariadb", False) else "problem"
+    )  # it lets readers lock
 
 
 @on_servers

@@ -1,4 +1,6 @@
+import json
 import threading
+import urllib.request
 from contextlib import suppress
 from uuid import uuid4
 
@@ -10,6 +12,7 @@ from tests.dry_run import escapes as ways
 from tests.dry_run.helpers import backfill, bump, dry, dump, outcomes
 from tests.dry_run.listeners import wait_until
 from tests.support.items import BUMPS, Note, items, notes
+from tests.support.processes import free_port
 
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 
@@ -165,3 +168,15 @@ def test_before_run_prepares_the_samples_and_is_rolled_back(url, engine, table):
     assert [sample.changes[0].after for sample in report.samples] == ["1", "1"]
     assert "`after_run` did not finish" in report.warnings[0]
     assert dump(engine) == before
+
+
+@on_sqlite
+def test_a_sample_that_trips_over_a_stand_in_reply_is_explained(url, table):
+    def perform(self, item):
+        with urllib.request.urlopen(f"http://127.0.0.1:{free_port()}/") as reply:
+            item.name = json.load(reply)["id"]
+
+    table.fill(1)
+    assert any(
+        "stand-in reply" in warning for warning in dry(backfill(perform, EffectBackfill), url).warnings
+    )

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 import sqlalchemy as sa
 
-from backfill_dagster import EventKind, Refused, Status, StopCode, run_backfill
+from backfill_dagster import BackfillError, EventKind, Refused, Status, StopCode, run_backfill
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.state import tables
@@ -286,3 +286,25 @@ def test_on_row_failed_hears_after_the_commit(url, table):
     run(Listens, url)
     [(key, kind, failed)] = wait_until(lambda: heard)
     assert (key, issubclass(kind, sa.exc.DBAPIError), failed) == ("2", True, 1)
+
+
+def test_the_breaker_trips_on_the_last_batch_too(url, table):
+    table.fill(60, n=999)
+    with pytest.raises(BackfillError, match=r"circuit breaker.*Row \d+: .*n_is_small"):
+        run_backfill(BumpRows, url)
+    table.execute(items.update().values(n=0))
+    retry(BumpRows, url)
+    assert run(BumpRows, url, resume=True).done
+
+
+def test_rows_are_forgotten_without_their_runs_secret(url, table, monkeypatch):
+    class Keyed(BumpRows):
+        class Params(pydantic.BaseModel):
+            token: pydantic.SecretStr
+
+    table.fill(1, n=999)
+    monkeypatch.setenv("TOKEN", "s3cret")
+    run(Keyed, url, params={"token": "env:TOKEN"})
+    monkeypatch.delenv("TOKEN")
+    assert ask(leftovers.forget_rows, Keyed, url, "ada") == 1
+    assert ask(control.status, Keyed, url).done

@@ -1,6 +1,7 @@
 import threading
 from datetime import UTC, datetime, timedelta
 
+import dagster as dg
 import pydantic
 import pytest
 import sqlalchemy as sa
@@ -276,6 +277,7 @@ def test_a_schema_for_each_tenant_holds_its_data_and_state(postgresql_url):
         ({"retries": 5}, {}, "Did you mean `tries`"),
         ({"before_bach": lambda self: None}, {}, "Did you mean `before_batch`"),
         ({"force": True}, {}, "belongs to a launch"),
+        ({"required_resource_keys": "crm"}, {}, "needs a set"),
         ({"key": "id"}, {}, "needs a tuple"),
         ({"batch_size": 0}, {}, "batch_size: Input should be greater"),
         ({"process": lambda self, row: (yield)}, {}, "would never run"),
@@ -345,8 +347,37 @@ def test_assert_resumable_catches_state_kept_in_memory(new_database):
         return url
 
     assert assert_resumable(BumpRows, seeded).processed == 5
-    with pytest.raises(AssertionError, match="leaves items different"):
+    with pytest.raises(AssertionError, match=r"leaves items\.n different"):
         assert_resumable(Numbering, seeded)
     assert assert_resumable(Numbering, seeded, ignore=["items.n"]).done
     with pytest.raises(AssertionError, match="nothing to interrupt"):
         assert_resumable(BumpRows, seeded, batch_size=9)
+
+
+def test_resume_keeps_the_pace_but_not_the_slice(url, table):
+    table.fill(6)
+    run_backfill(BumpRows, url, batch_size=1, max_batches=1)
+    assert run_backfill(BumpRows, url, resume=True).batches == 6
+
+
+def test_a_launch_of_a_done_run_says_that_nothing_ran(sqlite_url):
+    Items(engine_for(sqlite_url)).fill(1)
+    run_backfill(BumpRows, sqlite_url)
+    run_backfill(BumpRows, sqlite_url, subscribers=[(events := []).append])
+    assert ["nothing runs now" in event.message for event in events] == [True]
+
+
+def test_dagster_resources_are_set_up_without_an_instance(sqlite_url, monkeypatch):
+    class Source(dg.ConfigurableResource):
+        label: str
+
+    class Labels(BumpRows):
+        required_resource_keys = {"source"}
+
+        def process(self, row):
+            return {"name": self.resources.source.label}
+
+    monkeypatch.setenv("LABEL", "resolved")
+    (table := Items(engine_for(sqlite_url))).fill(1)
+    run_backfill(Labels, sqlite_url, resources={"source": Source(label=dg.EnvVar("LABEL"))})
+    assert table.column("name") == ["resolved"]

@@ -211,6 +211,7 @@ def test_a_row_that_cannot_be_loaded_fails_alone_and_is_not_quoted(url, things):
     [
         ({"price": Decimal("1.239")}, 5),
         ({"price": 1.005}, 5),
+        ({"metadata": b"bytes"}, 5),
         ({"at": datetime(2020, 1, 1, tzinfo=timezone(timedelta(hours=5)))}, 5),
         ({"price": Decimal("1.2300"), "at": datetime(2020, 1, 1, tzinfo=timezone(timedelta()))}, 0),
         ({"price": 0.1 + 0.2}, 0),

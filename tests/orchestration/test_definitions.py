@@ -221,3 +221,14 @@ def test_resources_merged_in_later_reach_the_backfill(locate, table):
     assert location.instance.get_dynamic_partitions("bump_tenants") == ["t7"]
     assert execute_job(catalog_of(location.defs), "bump", tenant="t7").done
     assert table.execute(sa.text("SELECT n FROM items")) == [(7,), (7,)]
+
+
+def test_a_literal_password_stays_out_of_what_dagster_stores(instance, sqlite_url, table):
+    url = "postgresql://app:hunter2@127.0.0.1/shop"
+    monitor = LagMonitor(replica_urls=[url], enabled=False)
+    stored = build_definitions([BumpRows], database=DatabaseResource(url=url), lag_monitor=monitor)
+    assert "hunter2" not in dg.serialize_value(stored.resolve_job_def("bump").get_job_snapshot())
+
+    table.fill(1)
+    defs = build_definitions([BumpRows], database=DatabaseResource(url=sqlite_url), lag_monitor=monitor)
+    assert defs.resolve_job_def("bump").execute_in_process(instance=instance).success
