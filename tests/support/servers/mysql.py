@@ -71,6 +71,7 @@ class MySQL(Server):
             "--no-defaults",
             f"--basedir={self._mysqld.parent.parent}",
             f"--datadir={self._data}",
+            f"--tmpdir={self._workspace.path}",  # a starting MariaDB deletes the temporary tables there
             "--character-set-server=utf8mb4",
             *([] if self.durable else FAST),
         ]
