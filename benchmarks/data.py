@@ -42,9 +42,7 @@ def numbers(rows: int) -> Any:
     high, middle, low = (digits.alias() for _ in range(3))
     i = (high.c.d * 1_000_000 + middle.c.d * 1_000 + low.c.d + 1).label("i")
     within = [high.c.d <= rows // 1_000_000, middle.c.d <= rows // 1_000, i <= rows]
-    return (
-        sa.select(i).select_from(high.join(middle, sa.true()).join(low, sa.true())).where(*within).subquery()
-    )
+    return sa.select(i).select_from(high, middle, low).where(*within).subquery()
 
 
 def text(prefix: str, number: Any, suffix: str = "") -> Any:
@@ -54,7 +52,7 @@ def text(prefix: str, number: Any, suffix: str = "") -> Any:
 class Bench:
     def __init__(self, name: str, url: str) -> None:
         self.name, self.url = name, url
-        self.engine = engine_for(url, poolclass=sa.NullPool)
+        self.engine = engine_for(url, poolclass=sa.NullPool, enable_from_linting=False)
         digits.create(self.engine)
         with self.engine.begin() as connection:
             connection.execute(digits.insert(), [{"d": d} for d in range(1000)])

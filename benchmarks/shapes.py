@@ -16,7 +16,7 @@ from benchmarks import jobs
 from benchmarks.data import Bench, User, numbers, text, users
 from benchmarks.timing import product, rate, timed
 
-ROWS = 200_000
+ROWS = 100_000
 
 
 def shaped(*columns: Any) -> sa.Table:
@@ -76,7 +76,7 @@ def shapes(bench: Bench, _repeats: int) -> Iterator[str]:
     i = source.c.i
     token = {
         "postgresql": "gen_random_uuid()",
-        "mysql": "md5(rand())",
+        "mysql": "md5(i)",
         "sqlite": "lower(hex(randomblob(16)))",
     }
     document = sa.literal({"tags": ["a", "b"], "address": {"city": "Oslo", "zip": "0150"}}, sa.JSON)

@@ -66,7 +66,9 @@ class Explain(sa.sql.expression.Executable, sa.sql.expression.ClauseElement):
 
 @compiles(Explain)
 def _compile_explain(element: Explain, compiler: Any, **options: Any) -> str:
-    return f"{element.prefix} {compiler.process(element.explained, **options)}"
+    sql = compiler.process(element.explained, **options)
+    compiler._result_columns = []  # or a plan's `id` column would be read as the table's
+    return f"{element.prefix} {sql}"
 
 
 class Dialect(ABC):

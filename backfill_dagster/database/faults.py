@@ -64,7 +64,7 @@ def place(error: BaseException) -> str:
     own = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries)
+        if not frame.filename.startswith(libraries) and not frame.filename.endswith("_cy.py")
     ]
     return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
 

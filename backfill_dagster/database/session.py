@@ -87,10 +87,13 @@ class BatchSession(orm.Session):
                 self.expire(instance, stale)
 
 
-@sa.event.listens_for(BatchSession, "do_orm_execute")
 def _flush_before_core_statements(execution: orm.ORMExecuteState) -> None:
     if not execution.is_orm_statement:
         execution.session._autoflush()
+
+
+if sa.__version__.startswith("2.0."):  # later versions do it themselves
+    sa.event.listen(BatchSession, "do_orm_execute", _flush_before_core_statements)
 
 
 @sa.event.listens_for(BatchSession, "loaded_as_persistent")

@@ -14,7 +14,7 @@ from backfill_dagster.database.values import ALWAYS_SAFE, check_value, is_expres
 
 Write = tuple[KeyValue, dict[str, Any]]  # a row's identity, and its new values by column or attribute name
 
-FEWEST_FOR_A_GRID = 4
+FEWEST_FOR_A_GRID = 2
 
 
 class Writer:

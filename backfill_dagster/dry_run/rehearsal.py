@@ -29,12 +29,11 @@ from backfill_dagster.engine.target import Target, session_on
 from backfill_dagster.engine.watchdog import Watchdog
 from backfill_dagster.engine.work import Outcome
 from backfill_dagster.errors import BackfillError, InvalidBackfill
-from backfill_dagster.policy.turns import PROBING_GAP
+from backfill_dagster.policy.turns import HOLD_SECONDS, PATIENCE, gap_for
 from backfill_dagster.state.ledger import Ledger
 
 STATEMENT_SECONDS = 2.0
 HOOK_STATEMENT_SECONDS = 0.5
-PATIENCE = 0.25  # after which a window that is not half done is narrowed
 FILE_LOCK_SECONDS = 2.0
 LONGEST_ERROR = 300
 
@@ -79,7 +78,7 @@ class Rehearsal:
 
     def work(self, sentry: Sentry, window: Window) -> Outcome:
         sentry.reset()
-        return work_on(self.backfill, sentry, window, self._writer, PATIENCE)
+        return work_on(self.backfill, sentry, window, self._writer, PATIENCE * HOLD_SECONDS)
 
     def work_on_row(
         self, sentry: Sentry, window: Window, identity: KeyValue, *, hooks: bool = True
@@ -168,7 +167,7 @@ class Rehearsal:
             yield seal
 
     def _leave_a_gap(self) -> None:
-        self._free_until = time.monotonic() + PROBING_GAP
+        self._free_until = time.monotonic() + gap_for(HOLD_SECONDS)
 
     def tell_of_failure(self, key: str, error: BaseException) -> None:
         with suppress(Exception):  # as in a real run, it only hears of things

@@ -24,7 +24,7 @@ from backfill_dagster.database.windows import (
     windows_for,
 )
 from backfill_dagster.dry_run.interception import unwatched
-from backfill_dagster.dry_run.rehearsal import PATIENCE, Rehearsal
+from backfill_dagster.dry_run.rehearsal import Rehearsal
 from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.scouting import Scouted
 from backfill_dagster.dry_run.sealed import sealed
@@ -32,7 +32,7 @@ from backfill_dagster.engine.heap import frozen_heap
 from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
 from backfill_dagster.engine.work import TooMany, WindowFailed
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
-from backfill_dagster.policy.turns import GAP_SHARE, Turns
+from backfill_dagster.policy.turns import GAP_SHARE, HOLD_SECONDS, Turns
 
 # What a dry run cannot issue, in units of one keyed statement.
 FENCE_STATEMENTS = 8  # opening and closing a batch
@@ -134,8 +134,8 @@ class Timer:
                         return
 
     def _time_batches(self, sampled_seconds_per_row: float) -> None:
-        if PATIENCE / SMALLEST_TUNED < sampled_seconds_per_row < math.inf:
-            self._sizer.narrow(PATIENCE / sampled_seconds_per_row)
+        if 5 * HOLD_SECONDS / SMALLEST_TUNED < sampled_seconds_per_row < math.inf:
+            self._sizer.narrow(5 * HOLD_SECONDS / sampled_seconds_per_row)
         for first, last in self._scouted.stretches:
             windows, cursor, ended = windows_for(self._rehearsal.collection, last), first, False
             while not ended:

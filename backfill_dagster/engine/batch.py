@@ -52,7 +52,7 @@ class Committed:
 
 
 def run_batch(worker: Worker, attempt: Attempt) -> Committed:
-    connection = worker.connection
+    connection, dialect, began = worker.connection, worker.database.dialect, time.monotonic()
     with _blaming_the_window_at_commit(worker) as reached_commit, worker.transaction():
         checkpoint = worker.lease.open(connection)
         if early := worker.ends_here(checkpoint):
@@ -61,7 +61,7 @@ def run_batch(worker: Worker, attempt: Attempt) -> Committed:
         if window.size == 1:
             _lock_only_row(worker, window, attempt)
 
-        locked_at = time.monotonic()
+        locked_at = began if dialect.single_writer else time.monotonic()
         if attempt.blamed and attempt.blamed[0] == attempt.only_row:
             outcome = Outcome(failed=dict([attempt.blamed]))
         else:
@@ -73,7 +73,7 @@ def run_batch(worker: Worker, attempt: Attempt) -> Committed:
         tally += failures.clear(connection, worker.run.id, resolved)
         tally += failures.record(connection, worker.run.id, failed)
         worker.close(checkpoint, tally, window.upper, finished=window.last)
-        mark = worker.database.dialect.other_writers_mark(connection)
+        mark = dialect.other_writers_mark(connection)
         reached_commit.append(time.monotonic())
     ended = time.monotonic()
     timings = ended - locked_at, ended - reached_commit[0]

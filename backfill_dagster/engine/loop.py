@@ -13,7 +13,7 @@ from backfill_dagster.engine.stopping import Stopping
 from backfill_dagster.engine.work import TooMany
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.policy.sizing import Sizer
-from backfill_dagster.policy.turns import Turns
+from backfill_dagster.policy.turns import PATIENCE, Turns
 from backfill_dagster.status import Stop, StopCode
 
 EFFECT_BATCH_SECONDS = 1.0  # effects hold no locks, so their size only sets how often the throttle is asked
@@ -33,13 +33,16 @@ class Loop:
         """Work until the shard is finished (None) or there is a reason to stop."""
         worker, setbacks, first = self._worker, Setbacks(self._worker, self._sizer), True
         while True:
+            began = time.monotonic()
             attempt = Attempt(self._sizer.size, self._patience(), setbacks.wait_for_lock, setbacks.blamed)
             try:
                 if stop := self._stopping.reason() or self._obey_throttle(attempt, first=first):
                     return stop
+                began = time.monotonic()
                 batch = self._effects.run_batch(attempt) if self._effects else run_batch(worker, attempt)
             except (Exception, TooMany) as error:
                 answer, first = setbacks.absorb(error, attempt), True
+                self._leave_a_gap(began, None)
                 if stop := answer if isinstance(answer, Stop) else self._stopping.wait(answer):
                     return stop
                 continue
@@ -49,8 +52,12 @@ class Loop:
                 return self._stopping.tripped  # so that `after_run` does not follow a broken run
             if batch.stopped and (stop := self._stopping.requested()):
                 return stop
-            if not self._effects:  # those hold the lock only for moments
-                time.sleep(self._turns.gap_after(batch.other_writers_mark, time.monotonic()))
+            self._leave_a_gap(began, batch.other_writers_mark)
+
+    def _leave_a_gap(self, began: float, other_writers_mark: object) -> None:
+        now = time.monotonic()
+        if gap := self._turns.gap_after(now - began, other_writers_mark, now):
+            time.sleep(gap)
 
     def _obey_throttle(self, attempt: Attempt, *, first: bool) -> Stop | None:
         """Wait for as long as the throttle says, and size the attempt. `first` skips the ordinary sleep."""
@@ -81,7 +88,7 @@ class Loop:
         return self._stopping.reason() is not None
 
     def _patience(self) -> float:
-        return float("inf") if self._worker.settings.batch_size else max(0.25, self._turns.hold_seconds * 5)
+        return float("inf") if self._worker.settings.batch_size else self._turns.hold_seconds * PATIENCE
 
     def _measure(self) -> Turns:
         dialect, trips = self._worker.database.dialect, []

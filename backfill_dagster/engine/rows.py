@@ -21,6 +21,7 @@ from backfill_dagster.database.windows import Window
 from backfill_dagster.database.writeback import Write, Writer
 from backfill_dagster.engine.work import Outcome, TooMany, WindowFailed, fit_in_memory
 from backfill_dagster.policy.sizing import SMALLEST_TUNED
+from backfill_dagster.policy.turns import PATIENCE
 
 Part = list[KeyValue]
 
@@ -218,7 +219,7 @@ class RowWork:
 
     def _give_up_if_far_from_done(self, done: int) -> None:
         if done < self._size / 2 and self._size > SMALLEST_TUNED:
-            raise TooMany(done / 5, too_slow=True)
+            raise TooMany(done / PATIENCE, too_slow=True)
 
 
 def _halves(group: list[Write]) -> list[list[Write]]:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 HOLD_SECONDS = 0.05
+PATIENCE = 1.5  # times that, after which a batch that is not half done is given up as too large
 ROUND_TRIPS = 8  # that a batch needs whatever its size
 
 # SQLite has no queue for its lock, and no way to see who waits. A waiting writer looks again after
-# 1, 3, 8, 18, 33, 53, 78… ms, and in the end every 100 ms.
-SHARED_HOLD = 0.011
-SHARED_GAP = 0.012
-PROBING_GAP = 0.026  # after the first batch, to meet an application early
-SURE_GAP = 0.105  # lets in a writer however long it has waited
-SURE_GAP_EVERY = 1.0
+# 1, 3, 8, 18, 33, 53, 78… ms. By how long the lock was held, this is the gap that it cannot miss.
+GAPS = [(0.016, 0.012), (0.031, 0.018), (0.125, 0.028), (0.225, 0.055), (float("inf"), 0.105)]
+SHARED_HOLD = 0.009
+LONGEST_ALONE = 0.075  # before a gap, while no other writer has shown itself: two batches
+GAP_SHARE = GAPS[2][1] / (2 * HOLD_SECONDS)
 COMPANY_LASTS = 10.0
+
+
+def gap_for(held: float) -> float:
+    return next(gap for longest, gap in GAPS if held < longest)
 
 
 class Turns:
@@ -22,7 +26,7 @@ class Turns:
         self._quickest_commit: float | None = None
         self._mark: object = None
         self._shared = False
-        self._company_until = self._sure_gap_due = 0.0
+        self._company_until = self._held = 0.0
 
     @property
     def hold_seconds(self) -> float:
@@ -34,21 +38,17 @@ class Turns:
         if seconds is not None:
             self._quickest_commit = min(seconds, self._quickest_commit or seconds)
 
-    def gap_after(self, other_writers_mark: object, now: float) -> float:
-        """Seconds to leave the database alone after a batch."""
-        if not self._single_writer or other_writers_mark is None:
+    def gap_after(self, held: float, other_writers_mark: object, now: float) -> float:
+        """Seconds to leave the database alone after holding it. The mark is None after a rollback."""
+        if not self._single_writer:
             return 0
-        previous, self._mark = self._mark, other_writers_mark
-        if previous not in {None, other_writers_mark}:
+        met = None not in {self._mark, other_writers_mark} and self._mark != other_writers_mark
+        if met:
             self._company_until = now + COMPANY_LASTS
-        self._shared = now < self._company_until
-        # A writer that has just had its turn is not starving.
-        if previous != other_writers_mark:
-            self._sure_gap_due = now + SURE_GAP_EVERY
-        if now >= self._sure_gap_due:
-            self._sure_gap_due = now + SURE_GAP + SURE_GAP_EVERY
-            return SURE_GAP
-        return PROBING_GAP if previous is None else SHARED_GAP * self._shared
-
-
-GAP_SHARE = SURE_GAP / SURE_GAP_EVERY
+        self._mark = self._mark if other_writers_mark is None else other_writers_mark
+        self._shared, self._held = now < self._company_until, self._held + held
+        if not self._shared and self._held < LONGEST_ALONE:
+            return 0
+        # A writer that did not get into the last gap may still be waiting, and now looks less often.
+        gap, self._held = gap_for(self._held if met else max(self._held, HOLD_SECONDS)), 0
+        return gap

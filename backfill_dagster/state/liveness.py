@@ -12,7 +12,6 @@ import filelock
 import sqlalchemy as sa
 
 from backfill_dagster.database.connect import Database
-from backfill_dagster.errors import Unreachable
 from backfill_dagster.state.tables import heartbeats, runs, shards
 from backfill_dagster.status import Scope
 
@@ -101,7 +100,7 @@ def _beat(database: Database, worker: str, seconds: float, finished: threading.E
     interval = min(seconds / 6, 1)
     while not finished.wait(interval):
         # Autocommit, so that a frozen worker is never caught holding this row.
-        with suppress(sa.exc.DBAPIError, Unreachable), database.connect() as connection:
+        with suppress(Exception), database.connect() as connection:  # whatever broke, connect again
             connection.execution_options(
                 isolation_level="AUTOCOMMIT", schema_translate_map={None: database.schema}
             )

@@ -377,3 +377,9 @@ def test_the_last_batch_of_a_composite_key_reads_as_little_as_the_first(url, eng
     assert run_backfill(Measured, url, batch_size=5000).processed == 200_000
     assert len(costs) >= 40
     assert max(costs[-3:]) < 2 * costs[0]
+
+
+def test_a_table_large_enough_to_be_explained_may_have_a_typed_id(url, engine):
+    rows = [{"id": uuid.UUID(int=i)} for i in range(6000)]
+    table = make(engine, rows, sa.Column("id", sa.Uuid, primary_key=True))
+    assert run_backfill(bump(table), url).processed == 6000

@@ -180,3 +180,24 @@ def test_the_count_of_attempts_survives_kills(url, table):
     for attempts in (1, 2):
         kill_at("after 10", Rows, url)
         assert ask(control.status, Rows, url).attempts == attempts
+
+
+def test_the_heartbeat_outlives_an_error_from_the_driver(server_url):
+    Items(engine_for(server_url, poolclass=sa.NullPool)).fill(1)
+    broken, beats = [], []
+
+    def sabotage(_connection, _cursor, statement, *_):
+        if "backfill_heartbeats SET" in statement:
+            (beats if broken else broken).append(1)
+            if not beats:
+                raise OSError("not one of SQLAlchemy's errors")
+
+    class Waits(BumpRows):
+        def before_batch(self):
+            wait_until(lambda: beats)
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", sabotage)
+    try:
+        assert run_backfill(Waits, server_url, lease_seconds=0.5, tries=1).done
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", sabotage)

@@ -87,9 +87,10 @@ def test_a_busy_database_gets_three_doubling_retries():
 
 def test_sqlite_is_left_to_other_writers():
     turns = Turns(0, single_writer=True)
-    assert [turns.gap_after(1, now) for now in (0, 0.5, 1, 1.5)] == [0.026, 0, 0.105, 0]
-    assert (turns.gap_after(2, now=2), turns.hold_seconds) == (0.012, 0.011)
-    assert (turns.gap_after(2, now=99), turns.hold_seconds) == (0.105, 0.05)
+    assert [turns.gap_after(held, 1, now=0) for held in (0.05, 0.05, 0.5)] == [0, 0.028, 0.105]
+    assert [turns.gap_after(held, 2, now=2) for held in (0.01, 0.01)] == [0.012, 0.028]
+    assert turns.hold_seconds == 0.009
+    assert (turns.gap_after(0.01, 2, now=99), turns.hold_seconds) == (0, 0.05)
 
 
 def test_a_slow_commit_does_not_drive_the_size_to_its_floor():
