@@ -60,7 +60,13 @@ def serve_everyone(cls: type[ByColumn], url: str) -> str:
             with journal(target) as entries:
                 entries.say(EventKind.REQUESTED, None, "Queued.")
                 queue.add(
-                    entries.connection, target.scope, "run", params={}, settings={}, requested_by="test"
+                    entries.connection,
+                    target.scope,
+                    "run",
+                    params={},
+                    settings={},
+                    requested_by="test",
+                    automatic=False,
                 )
     repository = build_definitions([cls], database=DatabaseResource(url=url)).get_repository_def()
     ticks, launched, cursor = [], set(), None

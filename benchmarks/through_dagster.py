@@ -15,6 +15,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from backfill_dagster.database.connect import Databases
+from backfill_dagster.state import migrations
 from benchmarks import jobs
 from benchmarks.data import Bench, users
 from benchmarks.timing import product, timed
@@ -45,6 +47,7 @@ def dagster(bench: Bench, repeats: int) -> Iterator[str]:
     launches = {
         "empty": (0, job_execute("empty", "benchmarks.empty_job")),
         "small": (100, job_execute("rows")),
+        "later": (100, job_execute("rows")),
         "cli": (100, [str(PROGRAMS / "backfill"), "-m", "benchmarks.definitions", "run", "rows"]),
         "large": (1_000_000, job_execute("rows")),
     }
@@ -54,12 +57,16 @@ def dagster(bench: Bench, repeats: int) -> Iterator[str]:
         for _ in range(repeats):
             for name, (rows, command) in launches.items():
                 bench.fill_users(rows)
+                if name != "small":  # which alone pays for creating the state tables
+                    with Databases() as databases:
+                        migrations.migrate(databases.get(bench.url))
                 found[name].append(wall_time(command, variables))
                 bench.expect_changed(rows)
             bench.fill_users(1_000_000)
             found["engine"].append(timed(product(jobs.Rows), bench.url).seconds)
-    empty, small, cli, large, engine = (statistics.median(times) for times in found.values())
+    empty, first, small, cli, large, engine = (statistics.median(times) for times in found.values())
     yield f"100 rows by `job execute`: {small:.2f} s = {small / empty:.2f}x an empty job's {empty:.2f} s"
+    yield f"the same on first use of a database: {first:.2f} s = {first / empty:.2f}x"
     yield f"100 rows by `backfill run`: {cli:.2f} s"
     yield f"1M rows: {large:.1f} s, {engine:.1f} s alone: {(large - small) / engine - 1:+.1%} past start-up"
 

@@ -84,6 +84,10 @@ class Changes(ABC):
         """The finished rows' new values, or None where only the ordinary flush will do."""
 
     @abstractmethod
+    def own_values(self, row: Any) -> dict[str, Any]:
+        """The unwritten values of the row that was handled last."""
+
+    @abstractmethod
     def drop_current(self) -> None:
         """Forget the row that has just failed, which touched nothing else."""
 
@@ -150,6 +154,9 @@ class CoreChanges(Changes):
 
     def _written(self, *, ordinary_flush_follows: bool) -> None:
         self.unwritten = 0
+
+    def own_values(self, row: Any) -> dict[str, Any]:
+        return self._writes[-1][1] if self._writes else {}
 
     def drop_current(self) -> None:
         self.current = None
@@ -233,6 +240,10 @@ class ObjectChanges(Changes):
                 if instance_state(row).modified:
                     session.expire(row)
         self._finished, self._finished_modified = [], 0
+
+    def own_values(self, row: Any) -> dict[str, Any]:
+        state = instance_state(row)
+        return {name: state.dict.get(name) for name in state.committed_state}
 
     def drop_current(self) -> None:
         self._session.documents.forget(self.current)

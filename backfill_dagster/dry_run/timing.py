@@ -36,7 +36,7 @@ from backfill_dagster.policy.turns import GAP_SHARE, HOLD_SECONDS, Turns
 
 # What a dry run cannot issue, in units of one keyed statement.
 FENCE_STATEMENTS = 8  # opening and closing a batch
-LEDGER_STATEMENTS = 18  # claiming and confirming an effect, beyond what its rehearsal does
+LEDGER_STATEMENTS = 20  # claiming and confirming an effect, beyond what its rehearsal does
 EFFECTS_PER_TRANSACTION = 10
 SCANS_PER_STRETCH = 3  # the horizon, the search for matches, and the batch's own read
 

@@ -20,6 +20,7 @@ from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession, batch_session
+from backfill_dagster.database.unlocked_row import UnlockedRow
 from backfill_dagster.database.windows import Window
 from backfill_dagster.database.writeback import Write
 from backfill_dagster.engine.batch import Attempt, Committed, batch_hook
@@ -155,6 +156,7 @@ class EffectBatches:
             worker.sentry.reset(in_transaction=False)
             try:
                 database.dialect.begin(self._connection, self._limits, write=False)
+                self._row = UnlockedRow(self._connection, collection, identity)
                 select = window.rows.where(collection.identity.equal_to(identity))
                 row = collection.load(session, select).get(identity)
                 end_read(self._connection)  # not even a read lock is held while performing
@@ -189,6 +191,7 @@ class EffectBatches:
             if writes is None:
                 with worker.sentry.watch(on=False):
                     self._on_statement("write", "")
+                    self._row.refuse_overwriting(changes.own_values(row))
                 session.flush()
         done = Tally(processed=1, changed=int(bool(changes.changed or wrote_more)))
         if self._opened:  # the handler wrote more than its own columns, which cannot be replayed
@@ -207,6 +210,7 @@ class EffectBatches:
             if kind != "read":
                 self._worker.sentry.in_transaction = True
                 self._opened = self._worker.lease.open(self._connection)
+                self._row.lock()
 
     def _settle_apart(
         self, identity: KeyValue, done: Tally, writes: list[Write], failure: Failure | None
@@ -215,6 +219,9 @@ class EffectBatches:
             opened = self._worker.lease.open(self._connection)
             if opened.performing is None:  # an earlier try committed, and its answer was lost
                 return Committed(done, [failure] if failure else [], rows=1)
+            for _, values in writes:
+                self._row.lock()
+                self._row.refuse_overwriting(values)
             self._worker.writer.write(self._connection, writes)
             return self._settle(opened, identity, done, failure)
 

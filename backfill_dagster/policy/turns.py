@@ -4,7 +4,7 @@ from __future__ import annotations
 
 HOLD_SECONDS = 0.05
 PATIENCE = 1.5  # times that, after which a batch that is not half done is given up as too large
-ROUND_TRIPS = 8  # that a batch needs whatever its size
+ROUND_TRIPS = 12  # that a batch needs whatever its size
 
 # SQLite has no queue for its lock, and no way to see who waits. A waiting writer looks again after
 # 1, 3, 8, 18, 33, 53, 78… ms. By how long the lock was held, this is the gap that it cannot miss.

@@ -41,6 +41,7 @@ def migrate(database: Database) -> list[int]:
     """Bring the tables up to date, and return the versions that were applied."""
     if has_state(database):
         return []
+    importlib.import_module("alembic.operations")  # slow, so not while SQLite's only lock is held
     try:
         with database.writing(lock="migrations") as connection:
             if database.schema and not sa.inspect(connection).has_schema(database.schema):

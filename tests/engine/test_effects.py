@@ -183,3 +183,19 @@ def test_a_connection_cut_just_before_performing_fails_no_row(server_url):
         sa.event.listen(Item, "load", lambda *_: proxy.cut_all(), once=True)
         summary = run(cls, proxy.url)
     assert (summary.done, cls.sent, table.column()) == (True, [1, 2], [1, 1])
+
+
+@pytest.mark.parametrize("also_adds", [False, True])
+def test_a_column_that_the_application_changed_meanwhile_is_not_overwritten(also_adds, url, table):
+    def action(self, item):
+        if item.id == 1:
+            table.execute(items.update().where(items.c.id == 1).values(doc={"theme": "dark"}))
+        item.doc["sent"] = True
+        self.session.add_all([Note(item_id=item.id)] * also_adds)
+
+    table.fill(2, doc={})
+    cls = Effect.doing(action)
+    assert run(cls, url).processed == 1
+    assert table.column("doc") == [{"theme": "dark"}, {"sent": True}]
+    [row] = ask(leftovers.listed_rows, cls, url, in_doubt=True)
+    assert "the application changed `doc` meanwhile" in row.error
