@@ -20,8 +20,8 @@ SECTIONS = {
         scale.scale,
         through_dagster.dagster,
         through_dagster.proof,
-        sensor.sensor,
         console.console,
+        sensor.sensor,  # last, as it leaves a thousand schemas behind
     )
 }
 

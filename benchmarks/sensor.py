@@ -74,7 +74,9 @@ def serve_everyone(cls: type[ByColumn], url: str) -> str:
         while len(launched) < len(TENANTS):
             if len(ticks) == 50:
                 raise AssertionError(f"only {len(launched)} tenants were launched")
-            context = dg.build_sensor_context(instance, cursor, repository_def=repository)
+            context = dg.build_sensor_context(
+                instance, cursor, repository_def=repository, instance_ref=instance.get_ref()
+            )
             started = time.perf_counter()
             result = repository.get_sensor_def("backfill_sensor").evaluate_tick(context)
             ticks.append(time.perf_counter() - started)
