@@ -140,8 +140,9 @@ class Databases:
             list(self._engines.values())[-9].dispose()
 
     def close(self) -> None:
-        for engine in self._engines.values():
-            engine.dispose()
+        with self._lock:  # a sensor's tick does not wait for its readers, which may still be opening more
+            for engine in self._engines.values():
+                engine.dispose()
 
     def __enter__(self) -> Self:
         return self

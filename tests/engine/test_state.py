@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,3 +79,17 @@ def test_a_role_without_ddl_rights_is_told_to_migrate_and_then_works(server_url,
     for grant in grants:
         table.execute(grant)
     assert run_backfill(BumpRows, limited).done
+
+
+def test_databases_close_while_a_late_reader_opens_another(new_database):
+    databases, opened = Databases(), []
+    reader = threading.Thread(target=lambda: opened.append(databases.get(new_database("sqlite"))))
+
+    def meanwhile(_engine):
+        reader.start()
+        reader.join(0.5)  # it ends at once if nothing keeps it out
+
+    sa.event.listen(databases.get(new_database("sqlite")).engine, "engine_disposed", meanwhile)
+    databases.close()
+    reader.join()
+    assert len(opened) == 1
