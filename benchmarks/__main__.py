@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import console, estimates, ratios, scale, sensor, shapes, through_dagster, tools
+from benchmarks import console, estimates, ratios, related, scale, sensor, shapes, through_dagster, tools
 from benchmarks.data import bench
 
 SECTIONS = {
     section.__name__: section
     for section in (
         ratios.ratios,
+        ratios.own_row,
+        related.related,
         ratios.round_trips,
         tools.tools,
         shapes.shapes,

@@ -73,13 +73,17 @@ class Bench:
         """Start again with only this table, analysed and on disk."""
         self.clear()
         table.create(self.engine)
-        settle = {
+        rows = sa.select(*values).select_from(source).order_by(source.c.i)
+        self.execute(table.insert().from_select(table.columns.keys(), rows), *then)
+        self.settle(table)
+
+    def settle(self, table: sa.Table) -> None:
+        statements = {
             "postgresql": [f"VACUUM ANALYZE {table.name}", "CHECKPOINT"],
             "mysql": [f"ANALYZE TABLE {table.name}", "FLUSH BINARY LOGS", "PURGE BINARY LOGS BEFORE NOW()"],
             "sqlite": ["ANALYZE"],
-        }[self.name]
-        rows = sa.select(*values).select_from(source).order_by(source.c.i)
-        self.execute(table.insert().from_select(table.columns.keys(), rows), *then, *settle)
+        }
+        self.execute(*statements[self.name])
 
     def fill_users(self, rows: int, *then: str) -> None:
         source, zero = numbers(rows), sa.literal(0)

@@ -45,12 +45,41 @@ def querying(session: orm.Session, user: User) -> None:
     plain(session, user)
 
 
-def objects(change: Change) -> type[RowBackfill]:
+def remapped(**options: Any) -> Any:
+    """Another class for the same table, which can have its own version counter or listeners."""
+    cls = type("User", (), {})
+    orm.registry().map_imperatively(cls, users, **options)
+    return cls
+
+
+Versioned, Stamped = remapped(version_id_col=users.c.tenant), remapped()
+sa.event.listen(Stamped, "before_update", lambda _mapper, _connection, user: setattr(user, "tenant", -1))
+
+STAMPING_TRIGGER = {
+    "postgresql": [
+        "ALTER TABLE users ADD updated_at timestamptz",
+        "CREATE OR REPLACE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql "
+        "AS $$ BEGIN NEW.updated_at = now(); RETURN NEW; END $$",
+        "CREATE TRIGGER stamp BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION stamp()",
+    ],
+    "mysql": [
+        "ALTER TABLE users ADD updated_at datetime",
+        "CREATE TRIGGER stamp BEFORE UPDATE ON users FOR EACH ROW SET NEW.updated_at = now()",
+    ],
+    "sqlite": [
+        "ALTER TABLE users ADD updated_at text",
+        "CREATE TRIGGER stamp AFTER UPDATE ON users "
+        "BEGIN UPDATE users SET updated_at = CURRENT_TIMESTAMP WHERE id = NEW.id; END",
+    ],
+}
+
+
+def objects(change: Change, cls: Any = User) -> type[RowBackfill]:
     class Objects(RowBackfill):
         name = "objects"
 
         def collection(self) -> sa.Select[Any]:
-            return sa.select(User).where(User.slug.is_(None))
+            return sa.select(cls).where(cls.slug.is_(None))
 
         def process(self, user: User) -> None:
             change(self.session, user)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import jobs
-from benchmarks.data import Bench
+from benchmarks.data import Bench, User
 from benchmarks.timing import Job, application, latency, product, rate, timed
 from tests.support.proxy import Proxy
 
@@ -75,6 +75,23 @@ def ratios(bench: Bench, repeats: int) -> Iterator[str]:
             busy = rows_per_second(bench, entry, latencies=latencies)
             line += f" = {ratio:.2f}x; beside an application {rate([busy])}, {latency(latencies)}"
         yield line
+
+
+def own_row(bench: Bench, repeats: int) -> Iterator[str]:
+    """A handler that changes only its own row, where a flush or the server adds to the change."""
+    rows = 100_000
+    for name, cls, then in (
+        ("plainly", User, []),
+        ("with a version counter", jobs.Versioned, []),
+        ("with a mapper event", jobs.Stamped, []),
+        ("with an updated_at trigger", User, jobs.STAMPING_TRIGGER[bench.name]),
+    ):
+        rates = []
+        for _ in range(repeats):
+            bench.fill_users(rows, *then)
+            rates.append(rows / timed(product(jobs.objects(jobs.plain, cls)), bench.url).seconds)
+            bench.expect_changed(rows)
+        yield f"own row {name}: {rate(rates)}"
 
 
 def round_trips(bench: Bench, repeats: int) -> Iterator[str]:

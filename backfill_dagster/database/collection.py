@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
@@ -12,16 +11,17 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from backfill_dagster.database import selects
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialect import Column, Dialect
-from backfill_dagster.database.key_choice import StoredTable
+from backfill_dagster.database.key_choice import StoredTable, bytes_of
 from backfill_dagster.database.keys import Key, KeyValue
+from backfill_dagster.database.statements import Statement
 from backfill_dagster.errors import InvalidBackfill
 from backfill_dagster.settings import suggest
 
 if TYPE_CHECKING:
     from backfill_dagster.database.session import BatchSession
 
-_LAZY = {"select", True, "raise", "raise_on_sql", "noload", "dynamic", "write_only"}
 _UNCONVERTED = {
     sa.Integer,
     sa.BigInteger,
@@ -56,14 +56,11 @@ class Collection:
         self.conditions = selects.conditions_of(select)
         self.lists = [found for i, c in enumerate(self.conditions) if (found := selects.list_filter(i, c))]
         self.conditions = [selects.with_long_lists_inline(condition) for condition in self.conditions]
-        self.unfiltered: sa.Select[Any] = select.order_by(None)
-        self.unfiltered._where_criteria = ()
-        self.unfiltered._distinct = False  # repeats are dropped by key, and DISTINCT cannot lock
-        self.unfiltered._for_update_arg = None
+        self.unfiltered = compat.without_filter(select)  # Repeats are dropped by key: DISTINCT cannot lock.
         self.select = self.unfiltered.where(*self.conditions)
 
         self.stored = StoredTable(connection, dialect, self.table)
-        primary = self.mapper.primary_key if self.mapper else self.table.primary_key.columns
+        primary = self.mapper.primary_key if self.mapper else self.table.primary_key
         walked, identity = self.stored.choose([self.column(name) for name in key or ()], list(primary))  # type: ignore[arg-type]
         self.key, self.identity = Key(dialect, walked), Key(dialect, identity)
         self.key_names = {*self.key.names, *self.identity.names}
@@ -75,20 +72,21 @@ class Collection:
         keys = self.only(self.select, self.identity.raw)
         sql, sources = selects.compile_without_cartesian_product(keys, connection), keys.get_final_froms()
         self.joined = len(sources) > 1 or isinstance(sources[0], sa.Join)
-        # Whether handling one row can change which of the others match.
-        self.reads_others = self.joined or sql.lower().count("select") > 1
-        named = rf"(?i)(?:from|join|,)\s+(?:\S+\.)?[`\"]?{re.escape(self.table.name)}[`\"]?(?![\w.`\"])"
-        self.reads_itself = len(re.findall(named, sql)) > 1
+        words = Statement(sql).words
+        self.reads_others = self.joined or words.names["select"] > 1
+        self.is_random = not words.calls.isdisjoint(["random", "rand"])
+        self.rounds_json_numbers = self.dialect.rounds_json_numbers(connection)
         # A plain collection is wholly described by its conditions, so an UPDATE can reuse them.
-        extras = select._with_options or getattr(select, "_params", None) or sql.startswith("WITH")
+        extras = compat.has_options(select) or compat.has_own_parameters(select) or sql.startswith("WITH")
         self.plain = not (self.joined or extras or (self.mapper and self.mapper.inherits))
-        eager = any(link.lazy not in _LAZY for link in self.mapper.relationships) if self.mapper else False
-        self.loads_others = self.selects_objects and bool(eager or select._with_options)
-        selected = {column._deannotate(): position for position, column in enumerate(select.selected_columns)}
+        eager = self.mapper and eager_relationships(self.mapper)
+        self.loads_others = self.selects_objects and bool(eager or compat.has_options(select))
+        selected = {compat.core_element(column): at for at, column in enumerate(select.selected_columns)}
         self.positions = {
             name: selected[column] for name, column in self.columns.items() if column in selected
         }
-        self.row_bytes = self.stored.bytes_of({self.columns[name].name for name in self.positions})
+        loaded = dict.fromkeys(self.columns[name] for name in self.positions)
+        self.row_bytes = bytes_of(self.dialect, [(column, self.stored.type_of(column)) for column in loaded])
         self._identity_in_row = self._identity_readers()
         family = self.mapper.self_and_descendants if self.mapper and self.selects_objects else ()
         self._joined_subclasses = [
@@ -111,15 +109,20 @@ class Collection:
 
     def writable(self, name: str) -> Column:
         column = self.column(name)
-        self.refuse_key_change(column.name)
+        if column.name in self.key_names:
+            raise self._key_change(column.name)
         return column
 
-    def refuse_key_change(self, column_name: str) -> None:
-        if column_name in self.key_names:
-            raise InvalidBackfill(
-                f"The handler changes {self.table.name}.{column_name}, a column of the key, so rows could "
-                "be skipped or repeated. Nothing of this batch was committed. Walk another `key`."
-            )
+    def key_change_in(self, sent: Statement) -> InvalidBackfill | None:
+        table, assigned = sent.assigned
+        changed = [name for name in self.key_names if name.lower() in assigned]
+        return self._key_change(min(changed)) if changed and table == self.table.name.lower() else None
+
+    def _key_change(self, column_name: str) -> InvalidBackfill:
+        return InvalidBackfill(
+            f"The handler changes {self.table.name}.{column_name}, a column of the key, so rows could "
+            "be skipped or repeated. Nothing of this batch was committed. Walk another `key`."
+        )
 
     def only(self, select: sa.Select[Any], columns: Sequence[Any]) -> sa.Select[Any]:
         return select.with_only_columns(*columns, maintain_column_froms=True)
@@ -150,21 +153,29 @@ class Collection:
         return self.load(session, self.locking(select))
 
     def load(self, session: orm.Session, select: sa.Select[Any]) -> dict[KeyValue, Any]:
-        """The selected rows by identity, in order. A row that a join repeats is there once."""
-        if self._identity_in_row is not None:
-            result = session.execute(select)
+        return self.loader(select)(session, {})
+
+    def loader(self, select: sa.Select[Any]) -> Callable[[orm.Session, dict[str, Any]], dict[KeyValue, Any]]:
+        """Gives the selected rows by identity, in order. A row that a join repeats is there once."""
+        readers, width = self._identity_in_row, len(select.selected_columns)
+        if readers is None:
+            select = select.add_columns(*(column.label(None) for column in self.identity.raw))
+
+        def load(session: orm.Session, parameters: dict[str, Any]) -> dict[KeyValue, Any]:
+            result = session.execute(select, parameters)
+            if readers is not None:
+                if self.selects_objects:
+                    rows = (result.scalars().unique() if self.loads_others else result.scalars()).all()
+                else:
+                    rows = result.all()
+                return dict(zip(zip(*[map(read, rows) for read in readers], strict=True), rows, strict=True))
             if self.selects_objects:
-                rows = (result.scalars().unique() if self.loads_others else result.scalars()).all()
-            else:
-                rows = result.all()
-            parts = [map(read, rows) for read in self._identity_in_row]
-            return dict(zip(zip(*parts, strict=True), rows, strict=True))
-        result = session.execute(select.add_columns(*(column.label(None) for column in self.identity.raw)))
-        if self.selects_objects:
-            return {row[1:]: row[0] for row in result.unique(lambda row: id(row[0]))}
-        width, frozen = len(select.selected_columns), result.freeze()
-        visible = frozen().columns(*range(width)).all()
-        return dict(zip([tuple(row[width:]) for row in frozen.data], visible, strict=True))
+                return {row[1:]: row[0] for row in result.unique(lambda row: id(row[0]))}
+            frozen = result.freeze()
+            visible = frozen().columns(*range(width)).all()
+            return dict(zip([tuple(row[width:]) for row in frozen.data], visible, strict=True))
+
+        return load
 
     def _identity_readers(self) -> list[Callable[[Any], Any]] | None:
         """How to read the identity from a loaded row, where it is there and no type converts it."""
@@ -177,3 +188,8 @@ class Collection:
                 attrgetter(names[-1]) if self.selects_objects else itemgetter(self.positions[names[-1]])
             )
         return readers
+
+
+def eager_relationships(mapper: orm.Mapper[Any]) -> list[orm.RelationshipProperty[Any]]:
+    lazy = {"select", True, "raise", "raise_on_sql", "noload", "dynamic", "write_only"}
+    return [r for member in mapper.self_and_descendants for r in member.relationships if r.lazy not in lazy]

@@ -10,8 +10,9 @@ from typing import Self
 
 import sqlalchemy as sa
 
+from backfill_dagster.database import json_numbers
 from backfill_dagster.database.dialect import Dialect, Limits
-from backfill_dagster.database.faults import TransactionLost
+from backfill_dagster.database.faults import Interruption, TransactionLost, mark_as_ours
 from backfill_dagster.database.mysql import MySQL
 from backfill_dagster.database.postgresql import PostgreSQL
 from backfill_dagster.database.sqlite import SQLite
@@ -153,7 +154,14 @@ class Databases:
 
 def _create_engine(dialect: Dialect) -> sa.Engine:
     try:
-        engine = dialect.create_engine(pool_pre_ping=True, pool_size=3, max_overflow=-1, hide_parameters=True)
+        engine = dialect.create_engine(
+            pool_pre_ping=True,
+            pool_size=3,
+            max_overflow=-1,
+            hide_parameters=True,
+            json_serializer=json_numbers.dumps,
+            json_deserializer=json_numbers.loads,
+        )
     except (ImportError, sa.exc.NoSuchModuleError) as error:
         raise Refused(
             f"The database driver is missing ({error}). Install the `{dialect.extra}` extra, "
@@ -165,7 +173,12 @@ def _create_engine(dialect: Dialect) -> sa.Engine:
 
 def _tell_observer(context: sa.engine.ExceptionContext) -> None:
     """A handler may swallow a database error, so whoever watches the connection hears of it here."""
+    error = context.sqlalchemy_exception or context.original_exception
+    if isinstance(error, Interruption):
+        context.is_disconnect = False  # It was raised before the statement was sent.
+        return
+    mark_as_ours(error)
     if context.connection is not None and (
         observer := context.connection.get_execution_options().get("on_error")
     ):
-        observer(context.sqlalchemy_exception or context.original_exception)
+        observer(error)

@@ -13,8 +13,10 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 
+from backfill_dagster.database import sqlalchemy_compat as compat
+
 Clause = sa.ColumnElement[bool]
-Column = sa.Column[Any]
+Column = sa.ColumnClause[Any]
 
 
 class Fault(Enum):
@@ -36,6 +38,7 @@ class Limits:
     transaction: float = 0
     idle: float = 15  # frees the locks of a frozen process
     worker: str = ""  # marks the transaction, so that a successor can evict it
+    current_reads: bool = False  # No read may come from a snapshot older than the transaction's locks.
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,11 @@ class Access:
 class Grid:
     """New values for many rows, column by column, as the driver would be given them."""
 
-    table: sa.Table
+    table: sa.TableClause
     keys: dict[str, list[Any]]
     values: dict[str, list[Any]]
     expressions: dict[str, str]  # SQL `onupdate` values
+    ordered: bool  # The rows may compete for a unique value, so they must be written in turn.
 
 
 class Explain(sa.sql.expression.Executable, sa.sql.expression.ClauseElement):
@@ -67,7 +71,7 @@ class Explain(sa.sql.expression.Executable, sa.sql.expression.ClauseElement):
 @compiles(Explain)
 def _compile_explain(element: Explain, compiler: Any, **options: Any) -> str:
     sql = compiler.process(element.explained, **options)
-    compiler._result_columns = []  # or a plan's `id` column would be read as the table's
+    compat.forget_result_columns(compiler)  # Or a plan's `id` column would be read as the table's.
     return f"{element.prefix} {sql}"
 
 
@@ -78,7 +82,7 @@ class Dialect(ABC):
     short_lock_wait: ClassVar[float] = 0.05
     savepoint_limit: ClassVar[int | None] = None
     single_writer: ClassVar[bool] = False
-    reports_replicas: ClassVar[bool] = False
+    procedures_commit: ClassVar[bool] = False
 
     def __init__(self, url: sa.URL, schema: str | None) -> None:
         self.url, self.schema = url, schema
@@ -109,6 +113,15 @@ class Dialect(ABC):
         """Whether the next statement would commit by itself."""
         return False
 
+    def reads_from_snapshot(self, connection: sa.Connection) -> bool:
+        """Whether `Limits.current_reads` makes every read take locks."""
+        return False
+
+    @contextmanager
+    def preventing_commits(self, connection: sa.Connection) -> Iterator[None]:
+        """Where `procedures_commit`: surround a whole transaction, which then commits only at the end."""
+        yield
+
     def lock_file(self, worker: str) -> Path | None:
         """Where a live worker holds a file lock, if it does that in place of a heartbeat."""
         return None
@@ -129,9 +142,38 @@ class Dialect(ABC):
     def culprit(self, error: BaseException) -> str | None:
         """The column or constraint that a driver's error names, and never a value."""
 
+    def prevented_commit(self, error: BaseException) -> bool:
+        return False
+
+    def lost_savepoint(self, error: BaseException) -> bool:
+        return False
+
+    # What the server does behind a statement. All names are in lower case.
+
+    @abstractmethod
+    def views_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        """Those that, in any schema, name something whose rows may come from another table."""
+
+    @abstractmethod
+    def user_functions_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        """Those that, in any schema, name a function that may read or write a table."""
+
+    @abstractmethod
+    def triggers(
+        self, connection: sa.Connection, table: sa.TableClause, event: str
+    ) -> dict[str, str | None] | None:
+        """The code of each trigger, as far as it can be had. None if this role is not shown triggers."""
+
+    @abstractmethod
+    def referenced_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
+        """The columns that foreign keys point to."""
+
     # Tables and statements
 
-    def check_table(self, connection: sa.Connection, table: sa.Table) -> None:  # noqa: B027
+    def rounds_json_numbers(self, connection: sa.Connection) -> bool:
+        return False
+
+    def check_table(self, connection: sa.Connection, table: sa.TableClause) -> None:  # noqa: B027
         """Refuse a table that cannot roll back."""
 
     def may_hold_null(self, connection: sa.Connection, column: Column, *, primary: bool) -> bool:
@@ -149,7 +191,9 @@ class Dialect(ABC):
     def locking(self, select: sa.Select[Any], tables: Sequence[Any], *, wait: bool) -> sa.Select[Any]:
         return select.with_for_update(of=tables, key_share=True)
 
-    def lock_before_range_write(self, connection: sa.Connection, table: sa.Table, where: Clause) -> bool:
+    def lock_before_range_write(
+        self, connection: sa.Connection, table: sa.TableClause, where: Clause
+    ) -> bool:
         """Prepare for one range statement. False means that the rows must be addressed by key."""
         return True
 
@@ -158,10 +202,10 @@ class Dialect(ABC):
         """Write all rows at once and count them, or return None if a value would not survive the trip."""
 
     @abstractmethod
-    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.Table) -> Access: ...
+    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.TableClause) -> Access: ...
 
     @abstractmethod
-    def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int: ...
+    def estimate_rows(self, connection: sa.Connection, table: sa.TableClause) -> int: ...
 
     # Replicas
 

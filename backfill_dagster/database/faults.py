@@ -10,12 +10,14 @@ from pathlib import Path
 import pydantic
 import sqlalchemy as sa
 
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialect import Dialect, Fault
 from backfill_dagster.errors import BackfillError, Refused, Unreachable
 from backfill_dagster.privacy import scrub
 
 LONGEST_MESSAGE = 2_000
 PASSING = {Fault.LOCKED, Fault.SLOW, Fault.BUSY, Fault.DISCONNECTED}
+_OURS = "_raised_on_a_backfill_connection"
 _DRIVERS = {"psycopg", "psycopg2", "pymysql", "MySQLdb", "sqlite3"}
 
 
@@ -23,11 +25,27 @@ class TransactionLost(Exception):
     """Something rolled the batch's transaction back behind our back."""
 
 
+class Interruption(BaseException):
+    """Ours, raised through the user's code. Not an Exception, so that its own `except` lets it pass."""
+
+
+class TooMany(Interruption):
+    """The batch must be rolled back and narrowed, to about `rows`."""
+
+    def __init__(self, rows: float = float("inf")) -> None:
+        self.rows = rows
+
+
 class BatchTimeout(BaseException):
     """Not an Exception, so that a handler's own `except` does not swallow it."""
 
     def __str__(self) -> str:
         return "A batch ran for longer than `timeout`, and was cut off."
+
+
+def mark_as_ours(error: BaseException) -> None:
+    """An error from any other database, such as one that the handler opens, is the row's own."""
+    setattr(error, _OURS, True)
 
 
 def classify(dialect: Dialect, error: BaseException) -> Fault:
@@ -38,7 +56,7 @@ def classify(dialect: Dialect, error: BaseException) -> Fault:
         return Fault.BUG
     if isinstance(error, TransactionLost):
         return Fault.BUSY
-    if isinstance(error, sa.exc.DBAPIError) and error.orig is not None:
+    if isinstance(error, sa.exc.DBAPIError) and error.orig is not None and hasattr(error, _OURS):
         return Fault.DISCONNECTED if error.connection_invalidated else dialect.classify(error.orig)
     return Fault.ROW
 
@@ -78,7 +96,7 @@ def _describe(dialect: Dialect, error: BaseException) -> str:
     if (original := _driver_error(error)) is not None:
         details = ", ".join(filter(None, [dialect.code(original), dialect.culprit(original)]))
         described = f"{type(original).__name__} ({details})" if details else type(original).__name__
-        if dialect.classify(original) in {Fault.ROW, Fault.OTHER} or dialect.code(original) == "1064":
+        if classify(dialect, error) in {Fault.ROW, Fault.OTHER} or dialect.code(original) == "1064":
             return described  # 1064 quotes the statement, values and all
         return f"{described}: {str(original.args[-1] if original.args else '').partition(chr(10))[0]}"
     # A message built around a driver's error may quote any part of it.
@@ -97,10 +115,7 @@ def _describe(dialect: Dialect, error: BaseException) -> str:
 
 def _raised_while_reading_rows(error: BaseException) -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(
-        name.startswith(("sqlalchemy.engine.result", "sqlalchemy.sql.sqltypes", "sqlalchemy.engine._"))
-        for name in modules
-    )
+    return any(name.startswith(compat.READING_MODULES) for name in modules)
 
 
 def _driver_error(error: BaseException) -> BaseException | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -28,7 +28,7 @@ _ADVICE = "Set `key` to columns that are NOT NULL and never change, or remove it
 class StoredTable:
     """A table as the server describes it. The user's declaration may be out of date."""
 
-    def __init__(self, connection: sa.Connection, dialect: Dialect, table: sa.Table) -> None:
+    def __init__(self, connection: sa.Connection, dialect: Dialect, table: sa.TableClause) -> None:
         self._connection, self._dialect, self.table = connection, dialect, table
         inspector, where = sa.inspect(connection), (table.name, table.schema or dialect.schema)
         with warnings.catch_warnings(action="ignore", category=sa.exc.SAWarning):
@@ -45,12 +45,17 @@ class StoredTable:
                 name.lower() for name in inspector.get_pk_constraint(*where)["constrained_columns"]
             ]
             unique: list[Any] = [*inspector.get_unique_constraints(*where)]
+            self._unique_in_other_ways = False  # By a condition, an expression or a computed column.
             for index in inspector.get_indexes(*where):
                 partial = any(option.endswith("_where") for option in index.get("dialect_options", {}))
                 if index["unique"] and not partial:
                     unique.append(index)
+                elif index["unique"]:
+                    self._unique_in_other_ways = True
         self._unique = [{str(name).lower() for name in found["column_names"]} for found in unique]
         self._unique += [set(self.primary)] if self.primary else []
+        plain = {name for name, found in self.columns.items() if not found.get("computed")}
+        self._unique_in_other_ways |= not all(unique <= plain for unique in self._unique)
         dialect.check_table(connection, table)
 
     def choose(
@@ -77,16 +82,12 @@ class StoredTable:
                 )
         return walked, identity
 
-    def bytes_of(self, names: Collection[object]) -> sa.ColumnElement[int] | None:
-        """About the memory that a row's values in these columns take, if some have no small limit."""
-        sizes = []
-        for column in self.table.columns:
-            kind = self.columns.get(column.name.lower(), {}).get("type", sa.Integer())
-            short = 0 < (getattr(kind, "length", None) or 0) <= 1_000
-            if column.name in names and not short and not isinstance(kind, _SMALL):
-                parsed = 5 if isinstance(column.type, sa.JSON | sa.ARRAY) else 1
-                sizes.append(sa.func.coalesce(self._dialect.size_of(column, kind), 0) * parsed)
-        return reduce(operator.add, sizes) if sizes else None
+    def type_of(self, column: sa.ColumnElement[Any]) -> Any:
+        return self.columns.get(column.name.lower(), {}).get("type", column.type)
+
+    def may_clash(self, column: Column) -> bool:
+        """Whether writing the column can make one row collide with another."""
+        return self._unique_in_other_ways or any(column.name.lower() in unique for unique in self._unique)
 
     def _is_unique(self, columns: Sequence[Column]) -> bool:
         names = {column.name.lower() for column in columns}
@@ -106,3 +107,14 @@ class StoredTable:
         if column.onupdate or column.server_onupdate or "ON UPDATE" in str(stored.get("default")).upper():
             return "it has an `onupdate`, and changes when the row does"
         return None
+
+
+def bytes_of(dialect: Dialect, columns: Sequence[tuple[Column, Any]]) -> sa.ColumnElement[int] | None:
+    """About the memory that a row's values take, if some of these columns and types have no small limit."""
+    sizes = []
+    for column, kind in columns:
+        stored = kind.impl_instance if isinstance(kind, sa.TypeDecorator) else kind
+        if not 0 < (getattr(stored, "length", None) or 0) <= 1_000 and not isinstance(stored, _SMALL):
+            parsed = 5 if isinstance(column.type, sa.JSON | sa.ARRAY) else 1
+            sizes.append(sa.func.coalesce(dialect.size_of(column, stored), 0) * parsed)
+    return reduce(operator.add, sizes) if sizes else None

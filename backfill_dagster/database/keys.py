@@ -99,12 +99,16 @@ class Key:
         clauses = [self.equal_to(upper[:shared])] if upper and shared else []
         for bound, after in ((lower, True), (upper, False)):
             if bound is not None:
-                columns, values = self.raw[shared:], [sa.literal(value, Raw()) for value in bound[shared:]]
-                if len(columns) > 1:
-                    clauses.append(self._dialect.compare(columns, values, after=after))
-                else:
-                    clauses.append(columns[0] > values[0] if after else columns[0] <= values[0])
+                values = [sa.literal(value, Raw()) for value in bound[shared:]]
+                clauses.append(self.compare(values, after=after))
         return sa.and_(sa.true(), *clauses)
+
+    def compare(self, values: Sequence[Any], *, after: bool) -> Clause:
+        """The key's last columns are greater than these values, or else at most equal to them."""
+        columns = self.raw[-len(values) :]
+        if len(columns) > 1:
+            return self._dialect.compare(columns, values, after=after)
+        return columns[0] > values[0] if after else columns[0] <= values[0]  # type: ignore[no-any-return]
 
     def equal_to(self, key: KeyValue) -> Clause:
         return sa.and_(*(column == sa.literal(v, Raw()) for column, v in zip(self.raw, key, strict=False)))

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, datetime
@@ -54,10 +55,11 @@ class MySQL(Dialect):
     extra = "mysql"
     driver = "pymysql"
     clock = sa.literal_column("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6")
+    procedures_commit = True
 
     def __init__(self, url: sa.URL, schema: str | None) -> None:
         super().__init__(url.set(database=schema or url.database), None)  # here a schema is a database
-        self._column_types: dict[sa.Table, dict[str, tuple[str, str | None]]] = {}
+        self._column_types: dict[sa.TableClause, dict[str, tuple[str, str | None]]] = {}
 
     def create_engine(self, **options: Any) -> sa.Engine:
         arguments = {} if "connect_timeout" in self.url.query else {"connect_timeout": 5}
@@ -68,8 +70,13 @@ class MySQL(Dialect):
     def begin(self, connection: sa.Connection, limits: Limits, *, write: bool) -> None:
         if not connection.in_transaction():
             connection.begin()
-        if connection.info.get("limits") == limits:
-            return
+        if connection.info.get("limits") != limits:
+            self._apply(connection, limits)
+
+    def _apply(self, connection: sa.Connection, limits: Limits) -> None:
+        if self.reads_from_snapshot(connection):
+            level = "SERIALIZABLE" if limits.current_reads else "REPEATABLE READ"
+            connection.exec_driver_sql(f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
         lock, idle = max(1, math.ceil(limits.lock)), math.ceil(limits.idle) or 28_800
         statement = (
             f"max_statement_time = {limits.statement}"
@@ -86,6 +93,22 @@ class MySQL(Dialect):
             connection.execute(sa.select(sa.func.get_lock(f"backfill {limits.worker}", 5)))
             connection.info["worker"] = limits.worker
         connection.info["limits"] = limits
+
+    def reads_from_snapshot(self, connection: sa.Connection) -> bool:
+        return bool(connection.info["logs_statements"])
+
+    @contextmanager
+    def preventing_commits(self, connection: sa.Connection) -> Iterator[None]:
+        name = f"'backfill {secrets.token_hex(8)}'"
+        connection.exec_driver_sql(f"XA START {name}")
+        try:
+            with connection.begin_nested():  # A failed flush rolls back to this, as it could not otherwise.
+                yield
+            connection.exec_driver_sql(f"XA END {name}")
+            connection.exec_driver_sql(f"XA COMMIT {name} ONE PHASE")
+        except BaseException:
+            connection.invalidate()  # The server rolls back whatever state the transaction is in.
+            raise
 
     @contextmanager
     def exclusive(self, connection: sa.Connection, name: str) -> Iterator[None]:
@@ -123,7 +146,49 @@ class MySQL(Dialect):
         found = re.search(pattern, str(error.args[-1]) if error.args else "")
         return f"{kind} {found[1]}" if found else None
 
-    def check_table(self, connection: sa.Connection, table: sa.Table) -> None:
+    def prevented_commit(self, error: BaseException) -> bool:
+        return self.code(error) == "1399"
+
+    def lost_savepoint(self, error: BaseException) -> bool:
+        return self.code(error) == "1305" and "SAVEPOINT" in str(error)
+
+    def views_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        views = "SELECT lower(table_name) FROM information_schema.views WHERE lower(table_name) IN %s"
+        return set(connection.exec_driver_sql(f"{views} AND table_schema <> 'sys'", (names,)).scalars())
+
+    def user_functions_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        routines = "SELECT lower(routine_name) FROM information_schema.routines WHERE routine_name IN %s"
+        return set(connection.exec_driver_sql(routines, (names,)).scalars())
+
+    def triggers(
+        self, connection: sa.Connection, table: sa.TableClause, event: str
+    ) -> dict[str, str | None] | None:
+        schema = table.schema or self.url.database
+        scopes = re.escape(f"`{schema}`.") + rf"(\*|{re.escape(f'`{table.name}`')})|\*\.\*"
+        grants = (line.replace("\\_", "_") for line in connection.exec_driver_sql("SHOW GRANTS").scalars())
+        if not any(
+            re.match(rf"GRANT .*\b(ALL PRIVILEGES|TRIGGER)\b.* ON ({scopes})", line) for line in grants
+        ):
+            return None
+        found = connection.exec_driver_sql(
+            "SELECT trigger_name, action_statement FROM information_schema.triggers "
+            "WHERE event_object_schema = %s AND event_object_table = %s AND event_manipulation = %s",
+            (schema, table.name, event),
+        )
+        return {row[0]: row[1] for row in found}
+
+    def referenced_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
+        found = connection.exec_driver_sql(
+            "SELECT lower(referenced_column_name) FROM information_schema.key_column_usage "
+            "WHERE referenced_table_schema = COALESCE(%s, DATABASE()) AND referenced_table_name = %s",
+            (table.schema, table.name),
+        )
+        return set(found.scalars())
+
+    def rounds_json_numbers(self, connection: sa.Connection) -> bool:
+        return not getattr(connection.dialect, "is_mariadb", False)
+
+    def check_table(self, connection: sa.Connection, table: sa.TableClause) -> None:
         engine = connection.exec_driver_sql(
             "SELECT engine FROM information_schema.tables JOIN information_schema.engines USING (engine) "
             "WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s AND transactions <> 'YES'",
@@ -144,7 +209,9 @@ class MySQL(Dialect):
     def locking(self, select: sa.Select[Any], tables: Sequence[Any], *, wait: bool) -> sa.Select[Any]:
         return select.with_for_update(of=tables, nowait=not wait)  # the shortest timeout is a whole second
 
-    def lock_before_range_write(self, connection: sa.Connection, table: sa.Table, where: Clause) -> bool:
+    def lock_before_range_write(
+        self, connection: sa.Connection, table: sa.TableClause, where: Clause
+    ) -> bool:
         if any(isinstance(part, sa.Select) for part in visitors.iterate(where)):
             return False  # an UPDATE may not read its own table, and would lock the others
         count = sa.select(sa.func.count()).select_from(table).where(where)
@@ -174,7 +241,9 @@ class MySQL(Dialect):
         document = json.dumps(list(zip(*columns, strict=True)), default=str, separators=(",", ":"))
         return connection.exec_driver_sql(statement, (document,)).rowcount
 
-    def _types_of(self, connection: sa.Connection, table: sa.Table) -> dict[str, tuple[str, str | None]]:
+    def _types_of(
+        self, connection: sa.Connection, table: sa.TableClause
+    ) -> dict[str, tuple[str, str | None]]:
         if table not in self._column_types:
             found = connection.exec_driver_sql(
                 "SELECT column_name, data_type, collation_name FROM information_schema.columns "
@@ -184,7 +253,7 @@ class MySQL(Dialect):
             self._column_types[table] = {row[0].lower(): (row[1], row[2]) for row in found}
         return self._column_types[table]
 
-    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.Table) -> Access:
+    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.TableClause) -> Access:
         steps = connection.execute(Explain("EXPLAIN FORMAT=TRADITIONAL", select)).mappings().all()
         return Access(
             any(step["table"] == table.name and step["type"] in {"ALL", "index"} for step in steps),
@@ -192,7 +261,7 @@ class MySQL(Dialect):
             " > ".join(" ".join(filter(None, [step["type"], step["key"], step["Extra"]])) for step in steps),
         )
 
-    def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int:
+    def estimate_rows(self, connection: sa.Connection, table: sa.TableClause) -> int:
         everything = sa.select(sa.true()).select_from(table)
         return int(connection.execute(Explain("EXPLAIN FORMAT=TRADITIONAL", everything)).one().rows or 0)
 
@@ -203,13 +272,15 @@ class MySQL(Dialect):
             return False  # no grant: reading the checkpoint back needs none
 
 
-def _prepare_session(driver_connection: Any, _record: object) -> None:
+def _prepare_session(driver_connection: Any, record: Any) -> None:
     with driver_connection.cursor() as cursor:
-        # Without strict mode a long value is cut short in silence.
-        cursor.execute("SET sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')")
+        # Without these a long value is cut short, and a copied id of 0 is renumbered, both in silence.
+        modes = "'STRICT_ALL_TABLES', 'NO_AUTO_VALUE_ON_ZERO'"
+        cursor.execute(f"SET sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), {modes})")
         cursor.execute("SELECT @@log_bin AND @@binlog_format = 'STATEMENT'")
+        record.info["logs_statements"] = cursor.fetchone()[0]
         # READ COMMITTED takes no gap locks, but statement-based replication forbids it.
-        level = "REPEATABLE READ" if cursor.fetchone()[0] else "READ COMMITTED"
+        level = "REPEATABLE READ" if record.info["logs_statements"] else "READ COMMITTED"
         cursor.execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
 
 

@@ -13,6 +13,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
+from backfill_dagster.database import json_numbers
 from backfill_dagster.database.dialect import Access, Column, Dialect, Explain, Fault, Grid, Limits
 
 _FAULTS = {
@@ -21,7 +22,7 @@ _FAULTS = {
     "57014": Fault.SLOW,
     **dict.fromkeys(["08", "57", "25006", "25P03", "25P04", "53300"], Fault.DISCONNECTED),
     **dict.fromkeys(["09", "21", "22", "23", "27", "44", "54", "P0", "25P02"], Fault.ROW),
-    **dict.fromkeys(["0A", "3F", "42"], Fault.BUG),
+    **dict.fromkeys(["0A", "2D", "3F", "42"], Fault.BUG),
 }
 
 _WHOLE = {"smallint", "integer", "bigint"}
@@ -45,6 +46,30 @@ _PRIMARY_VIEW = """
                 ELSE coalesce(extract(epoch FROM replay_lag), 0) END
     FROM pg_stat_replication WHERE state IS NULL OR (state <> 'backup' AND replay_lsn IS NOT NULL)
 """
+_VIEWS = """
+    SELECT lower(relname) FROM pg_class WHERE lower(relname) = ANY(%s)
+    AND (relkind IN ('v', 'f') OR relrowsecurity OR oid IN (SELECT inhrelid FROM pg_inherits))
+    AND relnamespace <> 'information_schema'::regnamespace
+"""
+_FUNCTIONS = """
+    SELECT lower(proname) FROM pg_proc JOIN pg_language ON pg_language.oid = prolang
+    WHERE lower(proname) = ANY(%s) AND (
+        provolatile = 'v' OR proname ~ '_to_xml'
+        OR (lanname NOT IN ('internal', 'c') AND pronamespace <> 'pg_catalog'::regnamespace))
+"""
+_HARMLESS_VOLATILE = {"clock_timestamp", "random", "gen_random_uuid", "uuid_generate_v4", "uuidv4", "uuidv7"}
+_TRIGGERS = """
+    WITH RECURSIVE family(id) AS (
+        SELECT %(table)s::regclass::oid UNION SELECT inhrelid FROM pg_inherits, family WHERE inhparent = id)
+    SELECT tgname, CASE WHEN lanname = 'plpgsql' THEN prosrc WHEN proname = 'moddatetime' THEN '' END
+    FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid JOIN pg_language ON pg_language.oid = prolang
+    WHERE tgrelid IN (TABLE family) AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & %(event)s <> 0
+    UNION ALL SELECT rulename, NULL FROM pg_rewrite WHERE ev_class = %(table)s::regclass
+"""
+_REFERENCED = """
+    SELECT lower(attname) FROM pg_constraint JOIN pg_attribute ON attrelid = confrelid
+    WHERE confrelid = %s::regclass AND attnum = ANY(confkey)
+"""
 
 
 class PostgreSQL(Dialect):
@@ -52,7 +77,6 @@ class PostgreSQL(Dialect):
     driver = "psycopg"
     clock = sa.literal_column("extract(epoch FROM clock_timestamp())::float8")
     savepoint_limit = 60  # the 65th overflows the subtransaction cache, which can stall replicas
-    reports_replicas = True
 
     def __init__(self, url: sa.URL, schema: str | None) -> None:
         super().__init__(url, schema)
@@ -117,6 +141,22 @@ class PostgreSQL(Dialect):
                 return f"{kind} {name}"
         return None
 
+    def lost_savepoint(self, error: BaseException) -> bool:
+        return self.code(error) == "3B001"
+
+    def views_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        return set(connection.exec_driver_sql(_VIEWS, (names,)).scalars())
+
+    def user_functions_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        return set(connection.exec_driver_sql(_FUNCTIONS, (names,)).scalars()) - _HARMLESS_VOLATILE
+
+    def triggers(self, connection: sa.Connection, table: sa.TableClause, event: str) -> dict[str, str | None]:
+        asked = {"table": _regclass(connection, table), "event": {"INSERT": 4, "UPDATE": 16}[event]}
+        return {row[0]: row[1] for row in connection.exec_driver_sql(_TRIGGERS, asked)}
+
+    def referenced_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
+        return set(connection.exec_driver_sql(_REFERENCED, (_regclass(connection, table),)).scalars())
+
     def size_of(self, column: Column, stored_type: sa.types.TypeEngine[Any]) -> sa.ColumnElement[int]:
         # Of text and bytes this reads only the header, however large the value.
         measured = column if isinstance(stored_type, sa.LargeBinary) else sa.cast(column, sa.Text)
@@ -125,32 +165,38 @@ class PostgreSQL(Dialect):
     def write_grid(self, connection: sa.Connection, grid: Grid) -> int | None:
         names = connection.dialect.identifier_preparer
         table = names.format_table(grid.table)
-        types = self._types_of(connection, table)
+        types = self._types_of(connection, _regclass(connection, grid.table))
         columns = [*grid.keys.items(), *grid.values.items()]
         arrays = [_as_json_array(values, types[name]) for name, values in columns]
         if None in arrays:
             return None
         # The casts have no length: an explicit cast to varchar(n) would cut a long value short.
-        pairs = [(names.quote(name), f"new.c{i}::{types[name]}") for i, (name, _) in enumerate(columns)]
+        pairs = [(names.quote(name), f"given.c{i}::{types[name]}") for i, (name, _) in enumerate(columns)]
         assignments = [*pairs[len(grid.keys) :], *((names.quote(n), e) for n, e in grid.expressions.items())]
         statement = (
             f"UPDATE {table} SET {', '.join(f'{name} = {value}' for name, value in assignments)} "
             f"FROM ROWS FROM ({', '.join(['json_array_elements_text(%s::json)'] * len(columns))}) "
-            f"AS new({', '.join(f'c{i}' for i in range(len(columns)))}) "
+            f"WITH ORDINALITY AS given({', '.join(f'c{i}' for i in range(len(columns)))}, turn) "
             f"WHERE {' AND '.join(f'{table}.{name} = {value}' for name, value in pairs[: len(grid.keys)])}"
         )
-        return connection.exec_driver_sql(statement, tuple(arrays)).rowcount
+        if not grid.ordered:
+            return connection.exec_driver_sql(statement, tuple(arrays)).rowcount
+        # The plan decides the order, and nearly always follows the arrays.
+        turns = connection.exec_driver_sql(f"{statement} RETURNING given.turn", tuple(arrays)).scalars().all()
+        if turns != sorted(turns):
+            raise LookupError("the server wrote the rows out of turn")
+        return len(turns)
 
     def _types_of(self, connection: sa.Connection, table: str) -> dict[str, str]:
         if table not in self._column_types:
             found = connection.exec_driver_sql(
                 "SELECT attname, format_type(atttypid, -1) FROM pg_attribute WHERE attrelid = %s::regclass",
-                (table.replace("%%", "%"),),
+                (table,),
             )
             self._column_types[table] = {row[0]: row[1] for row in found}
         return self._column_types[table]
 
-    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.Table) -> Access:
+    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.TableClause) -> Access:
         [explained] = connection.execute(Explain("EXPLAIN (FORMAT JSON)", select)).scalar_one()
         nodes = list(_nodes(explained["Plan"]))
         # Partitions go by their own names, but their aliases start with the table's.
@@ -170,7 +216,7 @@ class PostgreSQL(Dialect):
         steps = (" ".join(filter(None, [node["Node Type"], node.get("Index Name")])) for node in nodes)
         return Access(scans, any(node["Node Type"] == "Sort" for node in nodes), " > ".join(steps))
 
-    def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int:
+    def estimate_rows(self, connection: sa.Connection, table: sa.TableClause) -> int:
         everything = sa.select(sa.true()).select_from(table)
         [explained] = connection.execute(Explain("EXPLAIN (FORMAT JSON)", everything)).scalar_one()
         return int(explained["Plan"]["Plan Rows"])
@@ -187,6 +233,10 @@ class PostgreSQL(Dialect):
         return not connection.exec_driver_sql(follows).scalar_one()
 
 
+def _regclass(connection: sa.Connection, table: sa.TableClause) -> str:
+    return connection.dialect.identifier_preparer.format_table(table).replace("%%", "%")
+
+
 def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield node
     for child in node.get("Plans", ()):
@@ -196,7 +246,7 @@ def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _as_json_array(values: list[Any], column_type: str) -> str | None:
     kinds = set(map(type, values)) - {type(None)}
     if column_type in _JSON and kinds and all(kind.__name__ in {"Json", "Jsonb"} for kind in kinds):
-        values, kinds = [v if v is None else json.dumps(v.obj) for v in values], {str}
+        values, kinds = [v if v is None else json_numbers.dumps(v.obj) for v in values], {str}
     if column_type == "bytea" and all(kind.__name__ in {"bytes", "Binary"} for kind in kinds):
         raw = [getattr(value, "obj", value) for value in values]
         if not all(value is None or isinstance(value, bytes) for value in raw):

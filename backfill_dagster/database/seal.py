@@ -20,8 +20,8 @@ from backfill_dagster.database.dialect import Dialect
 from backfill_dagster.database.faults import TransactionLost
 from backfill_dagster.database.mysql import MySQL
 from backfill_dagster.database.postgresql import PostgreSQL
-from backfill_dagster.database.sentry import kind_of
 from backfill_dagster.database.sqlite import SQLite
+from backfill_dagster.database.statements import statement as read
 from backfill_dagster.errors import InvalidBackfill
 
 FLUSH_SECONDS = 0.001  # of a log to an SSD
@@ -85,7 +85,7 @@ class _PostgreSQLSeal(Seal):
 
     def vet(self, statement: str) -> None:
         idle = self.driver.info.transaction_status == 0
-        if idle or kind_of(statement) == "end":
+        if idle or read(statement).kind == "end":
             raise self._refuse()
 
     def check_deferred(self) -> None:
@@ -125,11 +125,11 @@ class _MySQLSeal(Seal):
         connection.exec_driver_sql(f"XA START {self._name}")
 
     def vet(self, statement: str) -> None:
-        if kind_of(self._head(statement)) in {"end", "ddl"}:
+        if read(self._head(statement)).kind in {"end", "ddl"}:
             raise self._refuse()
 
     def permanent_table(self, statement: str) -> str | None:
-        if not self._permanent or kind_of(self._head(statement)) != "write":
+        if not self._permanent or read(self._head(statement)).kind not in {"write", "call"}:
             return None
         written = re.split(r"\b(?:set|values?|select|where)\b", self._head(statement).lower())[0]
         return min(self._permanent.intersection(re.findall(r"[\w$]+", written)), default=None)

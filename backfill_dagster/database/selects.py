@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.sql import operators, visitors
 
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialect import Clause
 from backfill_dagster.errors import InvalidBackfill
 
@@ -25,6 +26,12 @@ class ListFilter:
     column: sa.ColumnElement[Any]
     values: list[Any]
 
+    @property
+    def column_names(self) -> set[str]:
+        return {
+            part.name.lower() for part in visitors.iterate(self.column) if isinstance(part, sa.ColumnClause)
+        }
+
 
 def refuse_unwindowable(select: Any) -> None:
     if isinstance(select, sa.CompoundSelect):
@@ -33,9 +40,9 @@ def refuse_unwindowable(select: Any) -> None:
         raise InvalidBackfill(f"`collection` must return a SELECT, {_EXAMPLE}, not {type(select).__name__}.")
     windowed = any(isinstance(column, sa.Over) for top in select.selected_columns for column in _shallow(top))
     for present, what in (
-        (select._has_row_limiting_clause, "LIMIT or OFFSET"),
-        (select._group_by_clauses or select._having_criteria, "GROUP BY"),
-        (select._distinct_on or getattr(select, "_pre_columns_clause", None) is not None, "DISTINCT ON"),
+        (not select.compare(select.limit(None).offset(None).fetch(None)), "LIMIT or OFFSET"),
+        (compat.has_having(select) or not select.compare(select.group_by(None)), "GROUP BY"),
+        (compat.has_distinct_on(select), "DISTINCT ON"),
         (windowed, "window function"),
     ):
         if present:
@@ -52,15 +59,13 @@ def _shallow(element: Any) -> list[Any]:
     return [element, *(part for child in element.get_children() for part in _shallow(child))]
 
 
-def walked_table(select: sa.Select[Any], mapper: orm.Mapper[Any] | None, *, objects: bool) -> sa.Table:
+def walked_table(select: sa.Select[Any], mapper: orm.Mapper[Any] | None, *, objects: bool) -> sa.TableClause:
     if objects and len(select.column_descriptions) > 1:
         raise InvalidBackfill("A collection selects one ORM class, or columns. Select the class alone.")
-    if any(
-        isinstance(column, sa.TextClause) or "bundle" in column._annotations for column in select._raw_columns
-    ):
+    if compat.selects_text_or_bundle(select):
         raise InvalidBackfill("A collection cannot select `text()` or a bundle. Use `sa.literal_column`.")
     table = mapper.base_mapper.local_table if mapper else next(iter(select.columns_clause_froms), None)
-    if not isinstance(table, sa.Table):
+    if not isinstance(table, sa.TableClause):
         raise InvalidBackfill(f"A collection must start with a table or ORM class, not an alias, {_EXAMPLE}.")
     return table
 
@@ -70,9 +75,13 @@ def conditions_of(select: sa.Select[Any]) -> list[Clause]:
     where = select.whereclause
     if where is None:
         return []
-    if any(isinstance(part, sa.TextClause) or getattr(part, "is_literal", False) for part in _shallow(where)):
-        return [sa.sql.elements.Grouping(where)]  # SQLAlchemy would leave a textual OR bare
+    if has_text(where):
+        return [compat.parenthesized(where)]  # SQLAlchemy would leave a textual OR bare
     return list(where.clauses) if getattr(where, "operator", None) is operators.and_ else [where]
+
+
+def has_text(condition: Clause) -> bool:
+    return any(map(compat.is_textual, _shallow(condition)))
 
 
 def list_filter(position: int, condition: Any) -> ListFilter | None:
@@ -90,7 +99,8 @@ def with_long_lists_inline(condition: Clause) -> Clause:
         return bool(values) and len(values) > LONG_LIST and isinstance(values[0], int | str | UUID)  # type: ignore[arg-type,index]
 
     def inline(parameter: Any) -> None:
-        parameter.literal_execute = parameter.literal_execute or is_long(parameter)
+        if is_long(parameter):
+            compat.render_inline(parameter)
 
     if not any(map(is_long, visitors.iterate(condition))):
         return condition
@@ -98,10 +108,9 @@ def with_long_lists_inline(condition: Clause) -> Clause:
 
 
 def compile_without_cartesian_product(select: sa.Select[Any], connection: sa.Connection) -> str:
-    compiled: Any = select.compile(connection, linting=sa.sql.compiler.COLLECT_CARTESIAN_PRODUCTS)
-    if compiled.from_linter and compiled.from_linter.lint()[0]:
+    if compat.has_cartesian_product(select, connection):
         raise InvalidBackfill(
             "The collection filters on a table that it does not join, so the filter would match every row. "
             "Add the `.join(...)`."
         )
-    return str(compiled)
+    return str(select.compile(connection))

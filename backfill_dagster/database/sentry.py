@@ -2,42 +2,25 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from backfill_dagster.database import faults
-from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.dialect import Dialect, Fault
+from backfill_dagster.database.statements import Statement, statement
 from backfill_dagster.errors import InvalidBackfill
 
-Kind = Literal["read", "write", "savepoint", "end", "ddl"]
+if TYPE_CHECKING:
+    from backfill_dagster.database.collection import Collection
 
-_NOISE = re.compile(r"'(?:[^']|'')*'|/\*.*?\*/|--[^\n]*|\$(\w*)\$.*?\$\1\$", re.DOTALL)
-_KINDS: list[tuple[Kind, re.Pattern[str]]] = [
-    ("savepoint", re.compile(r"\s*(savepoint|release|rollback\s+to)\b[^;]*$")),
-    (
-        "end",
-        re.compile(
-            r"(.*;)?\s*(commit|rollback|end|abort|begin|start|xa|set\s+\S*\s*\S*autocommit)\b", re.DOTALL
-        ),
-    ),
-    (
-        "ddl",
-        re.compile(
-            r"(.*;)?\s*(create|alter|drop|truncate|rename|grant|revoke|analyze|optimize|repair|flush|"
-            r"(un)?lock\s+tables?)\b(?!\s+temp)",
-            re.DOTALL,
-        ),
-    ),
-    ("read", re.compile(r"[\s(]*(select|show|explain|values)\b[^;]*;?\s*$")),
-    ("read", re.compile(r"\s*with\b(?!.*\b(insert|update|delete|merge|replace)\b)", re.DOTALL)),
-]
+_ENDED_UNSEEN = (
+    "The backfill's code ended the batch's transaction on the driver's own connection. The rows of this "
+    "batch may have been changed without the cursor moving. Check them, and remove that commit."
+)
 
 
 class Sentry:
@@ -46,9 +29,8 @@ class Sentry:
     def __init__(
         self, connection: sa.Connection, dialect: Dialect, collection: Collection | None = None
     ) -> None:
-        self.connection, self.dialect, self._collection = connection, dialect, collection
-        self.watching = False
-        self.allow_ddl = False
+        self.connection, self.dialect, self.collection = connection, dialect, collection
+        self.watching = self.allow_ddl = False
         self.statement_started: float | None = None
         self.reset()
         connection.execution_options(on_error=self._note_error)
@@ -60,11 +42,12 @@ class Sentry:
     def reset(self, *, in_transaction: bool = True) -> None:
         """Start on a new transaction."""
         self.in_transaction = in_transaction
-        self.savepoints = 0
+        self.statements = self.savepoints = 0
         self.error: BaseException | None = None
-        self.on_statement: Callable[[Kind, str], None] | None = None
+        self.on_statement: Callable[[Statement], None] | None = None
+        self.on_call: Callable[[], None] | None = None  # Before a procedure, which might commit.
+        self.interruption: BaseException | None = None
         self._rolled_back = False
-        self._breach: InvalidBackfill | None = None
 
     @contextmanager
     def watch(self, *, on: bool = True) -> Iterator[None]:
@@ -74,68 +57,76 @@ class Sentry:
         finally:
             self.watching = before
 
-    def refuse(self, what: str) -> InvalidBackfill:
-        self.error = self._breach = InvalidBackfill(
-            f"The backfill's code issues {what}. A batch commits once, with its cursor, so remove that. "
-            "Nothing of this batch was committed."
+    def interrupt(self, error: BaseException) -> BaseException:
+        """Note an exception that is raised through the user's code, so that catching it there is in vain."""
+        self.interruption = self.interruption or error
+        return error
+
+    def refuse(self, what: str) -> BaseException:
+        return self.interrupt(
+            InvalidBackfill(
+                f"The backfill's code issues {what}. A batch commits once, with its cursor, so remove that. "
+                "Nothing of this batch was committed."
+            )
         )
-        return self._breach
 
     def raise_if_not_the_rows_fault(self) -> None:
         """Raise what went wrong underneath the user's code, whatever that code made of it."""
-        if self._breach:
-            raise self._breach
+        if self.interruption:
+            raise self.interruption
         if self.error is not None and faults.classify(self.dialect, self.error) is not Fault.ROW:
             raise self.error
 
-    def raise_swallowed(self) -> None:
+    def raise_swallowed(self, *, undone: bool = True) -> None:
         """After the user's code has returned: raise an error that it caught but could not undo."""
         self.raise_if_not_the_rows_fault()
         error, self.error = self.error, None
         if error is not None:
+            if not undone or self._lost_transaction():
+                raise error
             try:
-                self._refuse_lost_transaction()
                 with self.watch(on=False):
-                    self.connection.exec_driver_sql("SELECT 1")  # fails in an aborted transaction
-            except (sa.exc.SQLAlchemyError, faults.TransactionLost):
+                    self.connection.exec_driver_sql("SELECT 1")  # This fails in an aborted transaction.
+            except sa.exc.SQLAlchemyError:
                 raise error from None
-        self._refuse_lost_transaction()
+        if self._lost_transaction():
+            raise self.refuse("a rollback")
 
-    def _refuse_lost_transaction(self) -> None:
-        if self._rolled_back or (self.in_transaction and self.dialect.rolled_back_unseen(self.connection)):
-            raise self.error or self.refuse("a rollback")
+    def _lost_transaction(self) -> bool:
+        return self._rolled_back or (self.in_transaction and self.dialect.rolled_back_unseen(self.connection))
 
-    def _before_statement(self, _connection: object, _cursor: object, statement: str, *_: Any) -> None:
-        if statement.startswith("SAVEPOINT"):
-            self.savepoints += 1
+    def _before_statement(self, _connection: object, _cursor: object, sql: str, *_: Any) -> None:
+        self.statements += 1
+        self.savepoints += sql.startswith("SAVEPOINT")
         if self.watching:
-            kind, assigned = (
-                _inspect(statement) if len(statement) < 10_000 else _inspect.__wrapped__(statement)
-            )
-            if kind == "end" or (kind == "ddl" and not self.allow_ddl):
-                raise self.refuse("a COMMIT, ROLLBACK or BEGIN" if kind == "end" else "DDL, which can commit")
-            self._refuse_lost_transaction()
-            if assigned and self._collection and assigned[0] == self._collection.table.name.lower():
-                self._refuse_key_change(self._collection, assigned[1])
-            if self.on_statement:
-                with self.watch(on=False):
-                    self.on_statement(kind, statement)
+            with self.watch(on=False):
+                self._vet(statement(sql))
         self.statement_started = time.monotonic()
 
-    def _refuse_key_change(self, collection: Collection, assigned: frozenset[str]) -> None:
-        try:
-            for name in collection.key_names:
-                if name.lower() in assigned:
-                    collection.refuse_key_change(name)
-        except InvalidBackfill as breach:
-            self.error = self._breach = breach
-            raise
+    def _vet(self, sent: Statement) -> None:
+        if sent.kind == "end" or (sent.kind == "ddl" and not self.allow_ddl):
+            raise self.refuse(
+                "a COMMIT, ROLLBACK or BEGIN" if sent.kind == "end" else "DDL, which can commit"
+            )
+        if self._lost_transaction():
+            raise self.error or self.refuse("a rollback")
+        if sent.kind == "call" and self.on_call:
+            self.on_call()
+        if sent.kind == "write" and self.collection and (refusal := self.collection.key_change_in(sent)):
+            raise self.interrupt(refusal)
+        if self.on_statement:
+            self.on_statement(sent)
 
     def _after_statement(self, *_: object) -> None:
         self.statement_started = None
 
     def _note_error(self, error: BaseException) -> None:
         self.statement_started = None
+        original = getattr(error, "orig", error)
+        if self.dialect.prevented_commit(original):
+            self.refuse("a commit, a rollback or DDL in a procedure")
+        elif self.error is None and self.dialect.lost_savepoint(original):
+            self.interrupt(InvalidBackfill(_ENDED_UNSEEN))
         if self.error is None or faults.classify(self.dialect, self.error) is Fault.ROW:
             self.error = error
 
@@ -145,21 +136,3 @@ class Sentry:
 
     def _before_rollback(self, _connection: object) -> None:
         self._rolled_back = self.watching
-
-
-def kind_of(statement: str) -> Kind:
-    return (_inspect(statement) if len(statement) < 10_000 else _inspect.__wrapped__(statement))[0]
-
-
-@lru_cache(maxsize=256)
-def _inspect(statement: str) -> tuple[Kind, tuple[str, frozenset[str]] | None]:
-    """What kind of statement it is and, for an UPDATE, its table and the columns that it sets."""
-    text = re.sub(r"[`\"]", "", _NOISE.sub(" ", statement)).lower()
-    kind: Kind = next((kind for kind, pattern in _KINDS if pattern.match(text)), "write")
-    removed = 1
-    while removed and kind == "write":
-        text, removed = re.subn(r"\([^()]*\)", " ", text)
-    update = re.match(r"\s*update\s+(?:\w+\.)?(\w+)\b.*?\bset\b(.*?)(\bwhere\b|\bfrom\b|$)", text, re.DOTALL)
-    if not update:
-        return kind, None
-    return kind, (update[1], frozenset(re.findall(rf"(?:^|,)\s*(?:{update[1]}\.)?(\w+)\s*=", update[2])))

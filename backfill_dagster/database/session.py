@@ -8,23 +8,31 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import orm
+from sqlalchemy.orm.attributes import instance_state
 
-from backfill_dagster.database.in_place import Documents
+from backfill_dagster.database import sqlalchemy_compat as compat
+from backfill_dagster.database.in_place import InPlaceChangeTracker
+from backfill_dagster.database.other_rows import OtherRows
 from backfill_dagster.database.sentry import Sentry
+from backfill_dagster.database.values import check_object
+
+# With more objects than this, looking for changes in place before every query would take quadratic time.
+MOST_TRACKED_PER_QUERY = 100
 
 
-class BatchSession(orm.Session):
+class BatchSession(compat.Session):
     """A session inside a transaction that is not its own to end."""
 
-    def __init__(self, sentry: Sentry) -> None:
+    def __init__(self, sentry: Sentry, other_rows: OtherRows | None) -> None:
         super().__init__(sentry.connection, join_transaction_mode="rollback_only", expire_on_commit=False)
-        self.sentry = sentry
-        self.documents = Documents()
-        self.before_flush: Callable[[], None] | None = None
-        self.flush_error: BaseException | None = None
-        self.reached_others = False  # the user's code may have touched more than its row
-        self.adds_and_deletes = 0
-        self.flushing = False  # unlike SQLAlchemy's own flag, not set by the `bulk_` methods
+        self.sentry, self.other_rows = sentry, other_rows
+        self.in_place = InPlaceChangeTracker(sentry.connection.dialect)
+        self.locked: set[compat.State] = set()  # Objects that were loaded under a lock.
+        self.flushing = False  # Unlike SQLAlchemy's own flag, this is not set by the `bulk_` methods.
+        self.kept: list[Any] = []  # What `before_batch` loaded and still holds.
+        self.kept_info: dict[Any, Any] = {}
+        self.on_load: Callable[[object], None] | None = None
+        self._loading_locked = False
 
     def commit(self) -> None:
         raise self.sentry.refuse("`session.commit()`")
@@ -35,81 +43,111 @@ class BatchSession(orm.Session):
     def close(self) -> None:
         raise self.sentry.refuse("`session.close()`")
 
-    def discard(self) -> None:
-        self.documents.forget()
-        self.before_flush = None
-        super().close()
-
     def flush(self, objects: Any = None) -> None:
+        if len(self.in_place) <= MOST_TRACKED_PER_QUERY:
+            self.in_place.flag_all()
         before, self.flushing = self.flushing, True
         try:
-            if self.before_flush and not self._flushing:
-                self.before_flush()
             super().flush()
-        except Exception as error:
-            self.flush_error = self.flush_error or error
-            raise
         finally:
             self.flushing = before
 
-    def flush_everything(self) -> None:
-        self.documents.flag_all()
-        self.flush()
+    def begin(self, nested: bool = False) -> orm.SessionTransaction:
+        self.in_place.flag_all()
+        return super().begin(nested)
 
-    def connection(self, *args: Any, **options: Any) -> sa.Connection:
-        self.reached_others = True  # we do not see what a raw cursor sends
-        self._autoflush()
-        return self.joined_connection()
+    def write_pending(self) -> None:
+        """Do all that a commit does, short of ending the batch's transaction."""
+        super().commit()
 
-    def joined_connection(self) -> sa.Connection:
-        """The connection, with any savepoint that the session has put off now opened."""
-        return super().connection()
+    def keep_objects(self) -> None:
+        self.in_place.forget()
+        self.kept, self.kept_info = list(self.identity_map.values()), dict(self.info)
+        self.expire_all()  # They were read without a lock.
 
-    def delete(self, instance: object) -> None:
-        self.adds_and_deletes += 1
-        self.reached_others = True
-        super().delete(instance)
+    def empty(self) -> None:
+        """Become a new session, but for what `before_batch` put there."""
+        kept = [instance for instance in self.kept if instance in self]
+        for instance in kept:
+            self.expire(instance)
+        self.discard()
+        self.add_all(kept)
+        self.autoflush = True
+        if self.info or self.kept_info:
+            self.info = dict(self.kept_info)
 
-    def merge(self, *args: Any, **options: Any) -> Any:
-        self.reached_others = True
-        return super().merge(*args, **options)
+    def discard(self) -> None:
+        self.in_place.forget()
+        self.locked.clear()
+        super().close()
 
-    def _identity_lookup(self, *args: Any, **options: Any) -> Any:
-        self.reached_others = True  # `get` and many-to-one loads can answer without a statement
-        return super()._identity_lookup(*args, **options)
+    @contextmanager
+    def loading_locked(self) -> Iterator[None]:
+        self._loading_locked = True
+        try:
+            yield
+        finally:
+            self._loading_locked = False
 
     def expire_after_write(self) -> None:
         """The user's own SQL may change any loaded row, and a stale object would overwrite that change."""
-        self.documents.flag_all()
+        self.in_place.outlive_expiry()
         for instance in list(self.identity_map.values()):
-            state = sa.inspect(instance)
-            if stale := [name for name in state.unmodified if name in state.dict]:
+            state = instance_state(instance)
+            unmodified = state.unmodified - set(state.mapper.composites.keys())  # They follow their columns.
+            if stale := [name for name in unmodified if name in state.dict]:
                 self.expire(instance, stale)
 
 
-def _flush_before_core_statements(execution: orm.ORMExecuteState) -> None:
-    if not execution.is_orm_statement:
-        execution.session._autoflush()
-
-
-if sa.__version__.startswith("2.0."):  # later versions do it themselves
-    sa.event.listen(BatchSession, "do_orm_execute", _flush_before_core_statements)
+@sa.event.listens_for(BatchSession, "do_orm_execute")
+def _before_execute(execution: orm.ORMExecuteState) -> Any:
+    session: Any = execution.session
+    if execution.is_orm_statement:
+        return session.other_rows and session.other_rows.load_under_lock(session, execution)
+    if not compat.AUTOFLUSHES_CORE_STATEMENTS and session.autoflush and not session.flushing:
+        session.flush()
+    return None
 
 
 @sa.event.listens_for(BatchSession, "loaded_as_persistent")
-def _remember_documents(session: BatchSession, instance: object) -> None:
-    session.documents.remember(instance)
+@sa.event.listens_for(BatchSession, "pending_to_persistent")
+def _track(session: BatchSession, instance: object) -> None:
+    session.in_place.remember(instance)
+    if session.on_load:
+        session.on_load(instance)
+    if session._loading_locked:
+        session.locked.add(instance_state(instance))
 
 
-@sa.event.listens_for(BatchSession, "transient_to_pending")
-def _count_addition(session: BatchSession, _instance: object) -> None:
-    session.adds_and_deletes += 1
-    session.reached_others = True
+@sa.event.listens_for(BatchSession, "before_commit")
+def _flag_changes(session: BatchSession) -> None:
+    session.in_place.flag_all()
+
+
+@sa.event.listens_for(BatchSession, "after_soft_rollback")
+def _drop_changes(session: BatchSession, _transaction: object) -> None:
+    """Rolling a savepoint back expires only the objects that SQLAlchemy knows to have changed."""
+    for instance in session.in_place.changed_objects():
+        if instance in session:
+            session.expire(instance)
+    session.locked.clear()  # PostgreSQL has released the locks that were taken since.
+
+
+@sa.event.listens_for(BatchSession, "before_flush")
+def _check_changes(session: BatchSession, *_: object) -> None:
+    changed = [instance_state(instance) for instance in session.dirty if session.is_modified(instance)]
+    if collection := session.sentry.collection:
+        for state in changed:
+            check_object(collection, state)
+    if session.other_rows:
+        with session.sentry.watch(on=False):
+            session.other_rows.check(session, [*changed, *map(instance_state, session.deleted)])
+    session.in_place.before_change.clear()
 
 
 @contextmanager
-def batch_session(sentry: Sentry) -> Iterator[BatchSession]:
-    session = BatchSession(sentry)
+def batch_session(sentry: Sentry, other_rows: OtherRows | None = None) -> Iterator[BatchSession]:
+    session = BatchSession(sentry, other_rows)
     try:
         yield session
     finally:
@@ -119,13 +157,14 @@ def batch_session(sentry: Sentry) -> Iterator[BatchSession]:
 
 
 def run_hook(session: BatchSession, hook: Callable[[], Any]) -> Any:
-    """Call user code that is not about one row, and write what it leaves pending."""
-    with session.sentry.watch():
+    """Call user code, and write what it leaves pending."""
+    sentry = session.sentry
+    with sentry.watch():
         try:
             result = hook()
-            session.sentry.raise_swallowed()
-            session.flush_everything()
+            sentry.raise_swallowed(undone=session.is_active)
+            session.write_pending()
         except Exception:
-            session.sentry.raise_if_not_the_rows_fault()
+            sentry.raise_if_not_the_rows_fault()
             raise
     return result

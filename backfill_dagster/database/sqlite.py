@@ -22,6 +22,12 @@ _FAULTS = {
     "ERROR": Fault.BUG,
 }
 
+# A trigger here cannot assign to NEW, so it sets a column of its own row by an UPDATE.
+_SETS_OWN_ROW = re.compile(
+    r"(?s)(?P<head>.*?)\bbegin\s+update\s+(?P<table>\w+)\s+set\s(?P<values>[^;]*)"
+    r"\swhere\s+(?:(?P=table)\.)?(?P<key>\w+)\s*=\s*(?:new|old)\.(?P=key)\s*;\s*end\s*"
+)
+
 
 class SQLite(Dialect):
     extra = ""
@@ -92,6 +98,33 @@ class SQLite(Dialect):
         found = re.fullmatch(r"(NOT NULL|UNIQUE|CHECK) constraint failed: (.+)", str(error))
         return found and f"{'constraint' if found[1] == 'CHECK' else 'column'} {found[2]}"
 
+    def views_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        views = "SELECT lower(name) FROM sqlite_master WHERE type = 'view' OR sql LIKE 'CREATE VIRTUAL%'"
+        return set(connection.exec_driver_sql(views).scalars()).intersection(names)
+
+    def user_functions_among(self, connection: sa.Connection, names: list[str]) -> set[str]:
+        return set()  # A function belongs to a connection, and ours have none that reach a table.
+
+    def triggers(self, connection: sa.Connection, table: sa.TableClause, event: str) -> dict[str, str | None]:
+        send, found = connection.exec_driver_sql, {}
+        key = send("SELECT lower(name) FROM pragma_table_info(?) WHERE pk", (table.name,)).scalars().all()
+        stored = "SELECT name, lower(sql) FROM sqlite_master WHERE type = 'trigger' AND lower(tbl_name) = ?"
+        for name, sql in send(stored, (table.name.lower(),)):
+            text = re.sub(r"[\"`](\w+)[\"`]", r"\1", sql)
+            if re.findall(r"\b(insert|update|delete)\s+o[nf]\b", text)[0] == event.lower():
+                own = _SETS_OWN_ROW.fullmatch(text)
+                fits = own and own["table"] == table.name.lower() and [own["key"]] in (key, ["rowid"])
+                found[name] = own["values"] if own and fits and "select" not in own["head"] else None
+        return found
+
+    def referenced_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
+        found = connection.exec_driver_sql(
+            'SELECT lower(k."to") FROM sqlite_master AS t, pragma_foreign_key_list(t.name) AS k '
+            "WHERE t.type = 'table' AND lower(k.\"table\") = ?",
+            (table.name.lower(),),
+        )
+        return set(found.scalars())
+
     def may_hold_null(self, connection: sa.Connection, column: Column, *, primary: bool) -> bool:
         # SQLite lets a primary key hold NULL, and few schemas forbid it, so look.
         return not primary or bool(connection.scalar(sa.select(sa.exists().where(column.is_(None)))))
@@ -110,7 +143,7 @@ class SQLite(Dialect):
         rows = list(zip(*grid.values.values(), *grid.keys.values(), strict=True))
         return connection.exec_driver_sql(statement, rows).rowcount
 
-    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.Table) -> Access:
+    def explain(self, connection: sa.Connection, select: sa.Select[Any], table: sa.TableClause) -> Access:
         steps = [row[3] for row in connection.execute(Explain("EXPLAIN QUERY PLAN", select))]
         partial = connection.exec_driver_sql(
             "SELECT name FROM pragma_index_list(?) WHERE partial", (table.name,)
@@ -122,7 +155,7 @@ class SQLite(Dialect):
             " > ".join(steps),
         )
 
-    def estimate_rows(self, connection: sa.Connection, table: sa.Table) -> int:
+    def estimate_rows(self, connection: sa.Connection, table: sa.TableClause) -> int:
         return connection.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
 
     def replica_lag(self, connection: sa.Connection) -> float | str:

@@ -2,31 +2,59 @@
 
 from __future__ import annotations
 
-from datetime import datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import sqlalchemy as sa
 
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.collection import Collection
+from backfill_dagster.database.json_numbers import has_long_number
 from backfill_dagster.errors import InvalidBackfill
 
-ALWAYS_SAFE = {int, str, bool, dict, type(None)}  # or else the server rejects them
+ALWAYS_SAFE = {int, str, bool, type(None)}  # Or else the server rejects them.
+IMMUTABLE = {*ALWAYS_SAFE, float, bytes, Decimal, UUID, date, datetime, time, timedelta}
 
 
 def is_expression(kind: type) -> bool:
     return issubclass(kind, sa.ClauseElement) or hasattr(kind, "__clause_element__")
 
 
+def check_object(collection: Collection, state: compat.State) -> None:
+    """The stored types of other tables are not known, so only their documents are checked."""
+    columns, is_walked = state.mapper.columns, collection.table in state.mapper.tables
+    for name in compat.old_values(state):
+        value = state.dict.get(name)
+        if type(value) not in ALWAYS_SAFE and name in columns:
+            (check_value if is_walked else _check_document)(collection, columns[name], value)
+
+
 def check_value(collection: Collection, column: sa.ColumnElement[Any], value: Any) -> None:
     if is_expression(type(value)):
-        _refuse_other_tables(collection, value)
-    elif type(value) not in ALWAYS_SAFE and not isinstance(column.type, sa.TypeDecorator):
-        stored = collection.stored.columns.get(column.name.lower(), {}).get("type", column.type)
+        if (other := other_table_in(collection, value)) is not None:
+            raise InvalidBackfill(
+                f"A new value reads {other.description} without a join, so all rows would get the same. "
+                "Use a correlated subquery: `sa.select(other.c.x).where(...).scalar_subquery()`."
+            )
+    elif type(value) not in ALWAYS_SAFE:
+        _check_document(collection, column, value)
+        if isinstance(column.type, sa.TypeDecorator):
+            return
+        stored = collection.stored.type_of(column)
         if isinstance(value, bytes) and isinstance(stored, sa.String) and isinstance(column.type, sa.String):
             raise ValueError(f"column {column.name} holds text, and the new value is bytes: decode it")
         if loss := _loss(stored, value):
             raise ValueError(f"column {column.name} would lose {loss}")
+
+
+def _check_document(collection: Collection, column: sa.ColumnElement[Any], value: Any) -> None:
+    if collection.rounds_json_numbers and has_long_number(value):
+        raise ValueError(
+            f"column {column.name} would lose digits of a number in its document, which the server rounds "
+            "when it is sent whole: change it by JSON_SET in a BatchBackfill"
+        )
 
 
 def _loss(kind: Any, value: Any) -> str | None:
@@ -46,10 +74,7 @@ def _loss(kind: Any, value: Any) -> str | None:
     return None
 
 
-def _refuse_other_tables(collection: Collection, expression: Any) -> None:
-    for source in sa.select(expression).columns_clause_froms:
-        if source._deannotate() is not collection.table:
-            raise InvalidBackfill(
-                f"A new value reads {source.description} without a join, so all rows would get the same. "
-                "Use a correlated subquery: `sa.select(other.c.x).where(...).scalar_subquery()`."
-            )
+def other_table_in(collection: Collection, expression: Any) -> sa.FromClause | None:
+    """One that the expression reads outside any subquery."""
+    sources = map(compat.core_element, sa.select(expression).columns_clause_froms)
+    return next((source for source in sources if source is not collection.table), None)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import sqlalchemy as sa
+from sqlalchemy import orm
 
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.dialect import Clause
-from backfill_dagster.database.keys import KeyValue, raw
+from backfill_dagster.database.keys import KeyValue, Raw, raw
 from backfill_dagster.database.selects import LONG_LIST, ListFilter
+from backfill_dagster.database.statements import Statement
 
 SCAN_ROWS = 50_000  # the most that one statement reads where no index serves the filter
 SLOW_PROBE = 0.1
-LOOKAHEAD = 200_000
+MOST_LISTED = 10_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Window:
     size: int  # how many rows matched at most when it was chosen
     last: bool
     retried: Sequence[KeyValue] = ()  # the failed rows that it covers
+    listed: ListFilter | None = None  # A long list, of which the conditions have only what matched just now.
+    list_seconds: float = 0  # What that list cost, whatever the size.
 
     @property
     def where(self) -> Clause:
@@ -43,6 +50,38 @@ class Window:
     def identities(self) -> sa.Select[Any]:
         return self.collection.only(self.rows, self.collection.identity.raw)
 
+    def lock_after(
+        self, connection: sa.Connection, key: KeyValue | None, among: Container[KeyValue] | None = None
+    ) -> dict[KeyValue, KeyValue]:
+        """Lock the rows after a key. Returns each one's key by its identity, in order."""
+        collection, width = self.collection, len(self.collection.identity.columns)
+        select = self.identities.add_columns(*(column.label(None) for column in collection.key.raw))
+        rows = connection.execute(collection.locking(select.where(collection.key.between(key, None))))
+        found = {row[:width]: row[width:] for row in rows if among is None or row[:width] in among}
+        collection.lock_subclass_rows(connection, list(found))
+        return found
+
+    def loader_of_stretches(self) -> Callable[[orm.Session, KeyValue | None, KeyValue], dict[KeyValue, Any]]:
+        """Loads the rows with `lower < key <= upper`, by statements that are built only once."""
+        collection, key = self.collection, self.collection.key
+        names = [f"backfill_{end}_{i}" for end in ("upper", "lower") for i in range(len(key.raw))]
+        parameters = [sa.bindparam(name, type_=Raw()) for name in names]
+        up_to = key.compare(parameters[: len(key.raw)], after=False)
+        after = key.compare(parameters[len(key.raw) :], after=True)
+        # Between two of the window's keys a range needs no further bounds, but a set of rows does.
+        rest = [self.bounds, *self.conditions] if self.retried else self.conditions
+        first = collection.loader(collection.unfiltered.where(up_to, self.where))
+        later = collection.loader(collection.unfiltered.where(after, up_to, *rest))
+        return lambda session, lower, upper: (later if lower else first)(
+            session, dict(zip(names, (*upper, *(lower or ())), strict=False))
+        )
+
+    def may_be_outdated_by(self, write: Statement) -> bool:
+        """Whether it may have given a later row a listed value that the conditions lack."""
+        return self.listed is not None and (
+            write.kind != "write" or not write.words.names.keys().isdisjoint(self.listed.column_names)
+        )
+
 
 class Windows(Protocol):
     def after(self, connection: sa.Connection, cursor: KeyValue | None, size: int) -> Window: ...
@@ -53,9 +92,12 @@ class Windows(Protocol):
 
 def windows_for(collection: Collection, last: KeyValue) -> Windows:
     longest = max(collection.lists, key=lambda found: len(found.values), default=None)
-    if longest and len(longest.values) > LONG_LIST:
-        return ListWindows(collection, last, longest)
-    return RangeWindows(collection, last)
+    if not longest or len(longest.values) <= LONG_LIST:
+        return RangeWindows(collection, last)
+    [first, *more] = collection.key.columns
+    of_the_key = not more and compat.core_element(longest.column) is first
+    whole_numbers = isinstance(first.type, sa.Integer) and set(map(type, [*longest.values, *last])) == {int}
+    return (KeyListWindows if of_the_key and whole_numbers else ListWindows)(collection, last, longest)
 
 
 def nth_key(
@@ -128,36 +170,42 @@ class RangeWindows:
 
 
 class ListWindows:
-    """For a long `IN` list: sends the list once, and each batch only its own part of it."""
+    """For a long `IN` list: one statement with all of it finds the batch, whose own have only their part."""
 
     def __init__(self, collection: Collection, last: KeyValue, listed: ListFilter) -> None:
         self._collection, self._last, self._listed = collection, last, listed
-        self._ahead: list[tuple[KeyValue, Any]] = []
-        self._positions: dict[KeyValue | None, int] = {}
 
     def after(self, connection: sa.Connection, cursor: KeyValue | None, size: int) -> Window:
-        collection, key, size = self._collection, self._collection.key, min(size, 10_000)
-        if cursor not in self._positions:
-            self._look_ahead(connection, cursor)
-        start = self._positions[cursor]
-        # A join can repeat a key with several listed values, and a window must take them all.
-        end = min(start + size, len(self._ahead))
-        while end < len(self._ahead) and self._ahead[end][0] == self._ahead[end - 1][0]:
-            end += 1
-        rows, exhausted = self._ahead[start:end], end == len(self._ahead)
-        last = exhausted and len(self._ahead) < LOOKAHEAD
-        upper = rows[-1][0] if rows else self._last
-        self._positions = {cursor: start} if exhausted else {cursor: start, upper: end}
-        conditions = list(collection.conditions)
-        conditions[self._listed.position] = raw(self._listed.column).in_(list({value for _, value in rows}))
-        return Window(collection, conditions, key.between(cursor, upper), upper, size, last)
+        collection, key, size = self._collection, self._collection.key, min(size, MOST_LISTED)
+        started = time.monotonic()
+        select = collection.only(collection.select, [*key.raw, raw(self._listed.column).label("listed")])
+        rows = connection.execute(
+            select.where(key.between(cursor, self._last)).order_by(*key.columns).limit(size)
+        ).all()
+        upper = rows[-1][:-1] if len(rows) == size else self._last
+        if collection.joined:  # A join can repeat the last key with more listed values.
+            rows = [*rows, *connection.execute(select.where(key.equal_to(upper)))]
+        window = self._window(cursor, upper, list({row[-1] for row in rows}), size)
+        return replace(window, listed=self._listed, list_seconds=time.monotonic() - started)
 
     def timed_out(self) -> None:
         """The list bounds the search already."""
 
-    def _look_ahead(self, connection: sa.Connection, cursor: KeyValue | None) -> None:
-        collection, key = self._collection, self._collection.key
-        select = collection.only(collection.select, [*key.raw, raw(self._listed.column).label("listed")])
-        select = select.where(key.between(cursor, self._last)).order_by(*key.columns).limit(LOOKAHEAD)
-        self._ahead = [(row[:-1], row[-1]) for row in connection.execute(select)]
-        self._positions = {cursor: 0}
+    def _window(self, cursor: KeyValue | None, upper: KeyValue, values: list[Any], size: int) -> Window:
+        collection, conditions = self._collection, list(self._collection.conditions)
+        conditions[self._listed.position] = raw(self._listed.column).in_(values)
+        bounds = collection.key.between(cursor, upper)
+        return Window(collection, conditions, bounds, upper, size, last=upper == self._last)
+
+
+class KeyListWindows(ListWindows):
+    """For a long list of the integer key itself, whose order is known without asking."""
+
+    @cached_property
+    def _keys(self) -> list[int]:
+        return sorted({key for key in self._listed.values if key <= self._last[0]})
+
+    def after(self, connection: sa.Connection, cursor: KeyValue | None, size: int) -> Window:
+        start, size = bisect_right(self._keys, cursor[0]) if cursor else 0, min(size, MOST_LISTED)
+        part = self._keys[start : start + size]
+        return self._window(cursor, (part[-1],) if start + size < len(self._keys) else self._last, part, size)

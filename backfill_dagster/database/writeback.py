@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import sqlalchemy as sa
@@ -33,14 +34,23 @@ class Writer:
         groups: dict[tuple[str, ...], list[Write]] = {}
         for write in writes:
             groups.setdefault(tuple(write[1]), []).append(write)
-        for names, group in groups.items():
-            columns = {self._collection.writable(name): [new[name] for _, new in group] for name in names}
+        collection = self._collection
+        ordered = any(collection.stored.may_clash(collection.writable(n)) for names in groups for n in names)
+        in_turn = groupby(writes, lambda write: tuple(write[1]))
+        for names, alike in in_turn if ordered and len(groups) > 1 else groups.items():
+            group = list(alike)
+            columns = {collection.writable(name): [new[name] for _, new in group] for name in names}
             keys = [identity for identity, _ in group]
-            if self._write_group(connection, keys, columns) != len(group):
+            if self._write_group(connection, keys, columns, ordered=ordered) != len(group):
                 raise LookupError("the update matched no row: the handler, a trigger or a policy removed it")
 
     def _write_group(
-        self, connection: sa.Connection, keys: list[KeyValue], columns: dict[Column, list[Any]]
+        self,
+        connection: sa.Connection,
+        keys: list[KeyValue],
+        columns: dict[Column, list[Any]],
+        *,
+        ordered: bool,
     ) -> int:
         has_expressions = False
         for column, values in columns.items():
@@ -49,7 +59,7 @@ class Writer:
             for value in values if kinds - ALWAYS_SAFE else ():
                 check_value(self._collection, column, value)
         if len(keys) >= FEWEST_FOR_A_GRID and not has_expressions:
-            grid = self._grid(connection.dialect, keys, columns)
+            grid = self._grid(connection.dialect, keys, columns, ordered=ordered)
             if grid and (count := self._collection.dialect.write_grid(connection, grid)) is not None:
                 return count
         names = [column.key for column in columns]
@@ -63,7 +73,7 @@ class Writer:
         ).rowcount
 
     def _grid(
-        self, dialect: sa.Dialect, keys: list[KeyValue], columns: dict[Column, list[Any]]
+        self, dialect: sa.Dialect, keys: list[KeyValue], columns: dict[Column, list[Any]], *, ordered: bool
     ) -> Grid | None:
         """The values after `onupdate` and the column types, or None if those need SQLAlchemy's own path."""
         table, columns, expressions = self._collection.table, dict(columns), {}
@@ -82,7 +92,7 @@ class Writer:
             values = {}
             for column, given in columns.items():
                 kind = column.type.dialect_impl(dialect)
-                if kind._has_bind_expression:
+                if kind.bind_expression(sa.bindparam(None, type_=kind)) is not None:
                     return None
                 convert = kind.bind_processor(dialect)
                 values[column.name] = list(map(convert, given)) if convert else given
@@ -90,5 +100,9 @@ class Writer:
             return None  # that path also reports a bad value, without quoting it
         by_column = map(list, zip(*keys, strict=True))
         return Grid(
-            table, dict(zip(self._collection.identity.names, by_column, strict=True)), values, expressions
+            table,
+            dict(zip(self._collection.identity.names, by_column, strict=True)),
+            values,
+            expressions,
+            ordered,
         )

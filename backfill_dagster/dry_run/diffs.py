@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import operator
 import re
 from collections import Counter
@@ -13,6 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from backfill_dagster.database import json_numbers
 from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.keys import Key, KeyValue
 from backfill_dagster.database.seal import Seal
@@ -63,7 +63,7 @@ def _shown(value: Any) -> str:
     if value is None:
         return "NULL"
     if isinstance(value, dict | list):
-        return json.dumps(value, default=str, ensure_ascii=False)
+        return json_numbers.dumps(value, default=str, ensure_ascii=False)
     if isinstance(value, memoryview):
         value = bytes(value)
     return repr(value) if isinstance(value, str | bytes) else str(value)

@@ -15,21 +15,21 @@ from backfill_dagster.database import faults
 from backfill_dagster.database.dialect import Fault, Limits
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.seal import Seal
-from backfill_dagster.database.sentry import Kind, Sentry
+from backfill_dagster.database.sentry import Sentry
 from backfill_dagster.database.session import run_hook
+from backfill_dagster.database.statements import Statement
 from backfill_dagster.database.windows import Window
-from backfill_dagster.database.writeback import Writer
 from backfill_dagster.dry_run.diffs import cut
 from backfill_dagster.dry_run.interception import unwatched
 from backfill_dagster.dry_run.outlook import Outlook
 from backfill_dagster.dry_run.sealed import sealed
 from backfill_dagster.dry_run.side_effects import SideEffects
-from backfill_dagster.engine.batch import work_on
+from backfill_dagster.engine.batches.outcome import Outcome
+from backfill_dagster.engine.batches.user_code import UserCode
 from backfill_dagster.engine.target import Target, session_on
 from backfill_dagster.engine.watchdog import Watchdog
-from backfill_dagster.engine.work import Outcome
 from backfill_dagster.errors import BackfillError, InvalidBackfill
-from backfill_dagster.policy.turns import HOLD_SECONDS, PATIENCE, gap_for
+from backfill_dagster.policy.turns import HOLD_SECONDS, gap_for
 from backfill_dagster.state.ledger import Ledger
 
 STATEMENT_SECONDS = 2.0
@@ -54,7 +54,7 @@ class Rehearsal:
         if isinstance(self.backfill, EffectBackfill):
             run: Any = outlook.run or SimpleNamespace(id="dry run", **vars(target.scope))
             self.ledger = Ledger(run, self.backfill.ledger_scope)
-        self._writer = Writer(self.collection)
+        self.user_code = UserCode(self.backfill, self.collection)
         self._repeats_before_run = False
         self._free_until = 0.0
 
@@ -78,7 +78,7 @@ class Rehearsal:
 
     def work(self, sentry: Sentry, window: Window) -> Outcome:
         sentry.reset()
-        return work_on(self.backfill, sentry, window, self._writer, PATIENCE * HOLD_SECONDS)
+        return self.user_code.run(sentry, window, HOLD_SECONDS)
 
     def work_on_row(
         self, sentry: Sentry, window: Window, identity: KeyValue, *, hooks: bool = True
@@ -117,11 +117,11 @@ class Rehearsal:
     def _call_hook(self, seal: Seal, name: str) -> bool:
         kinds = set()
 
-        def note(kind: Kind, statement: str) -> None:
-            kinds.add(kind)
+        def note(sent: Statement) -> None:
+            kinds.add(sent.kind)
             # Other DDL would lock a live table against the application.
-            if kind == "ddl" and not (
-                seal.rolls_back_ddl and re.match(r"(?i)\s*create\s+table\b", statement)
+            if sent.kind == "ddl" and not (
+                seal.rolls_back_ddl and re.match(r"(?i)\s*create\s+table\b", sent.sql)
             ):
                 raise BackfillError("A dry run does not issue its DDL.")
 

@@ -17,7 +17,7 @@ from backfill_dagster.dry_run.interception import Blocked
 from backfill_dagster.dry_run.outlook import unwalked, within
 from backfill_dagster.dry_run.rehearsal import Rehearsal
 from backfill_dagster.dry_run.report import Sample
-from backfill_dagster.engine.work import WindowFailed
+from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.errors import NotPerformed
 from backfill_dagster.privacy import scrub
 from backfill_dagster.status import counted

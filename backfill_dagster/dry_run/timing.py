@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import STATE_LIMITS
 from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.windows import (
     SCAN_ROWS,
@@ -28,9 +29,9 @@ from backfill_dagster.dry_run.rehearsal import Rehearsal
 from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.scouting import Scouted
 from backfill_dagster.dry_run.sealed import sealed
+from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.engine.heap import frozen_heap
 from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
-from backfill_dagster.engine.work import TooMany, WindowFailed
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
 from backfill_dagster.policy.turns import GAP_SHARE, HOLD_SECONDS, Turns
 
@@ -146,9 +147,7 @@ class Timer:
                 try:
                     self._time_batch(windows, cursor, size)
                 except TooMany as error:
-                    (self._sizer.too_slow if error.too_slow else self._sizer.narrow)(
-                        min(error.rows, size / 2)
-                    )
+                    self._sizer.narrow(min(error.rows, size / 2))
                     continue
                 except Exception as error:
                     if not self._may_go_on(error):
@@ -169,10 +168,12 @@ class Timer:
             seal.check_deferred()
             ended, block.rows = time.monotonic(), outcome.rows
         held = ended - locked_at + FENCE_STATEMENTS * self._statement + self._commit
+        if outcome.ended_at:
+            size, self._window = outcome.rows, replace(window, upper=outcome.ended_at, last=False)
         self._sizer.committed(size, outcome.rows, held / self._turns.hold_seconds, outcome.load)
         self.tried, self.failed = self.tried + outcome.rows, self.failed + len(outcome.failed)
         if outcome.rows:
-            self._timed.append(_Timed(outcome.rows, ended - started, size, cursor, window.upper))
+            self._timed.append(_Timed(outcome.rows, ended - started, size, cursor, self._window.upper))
 
     def _may_go_on(self, raised: Exception) -> bool:
         rehearsal = self._rehearsal

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
-from backfill_dagster.backfill import Backfill, BatchBackfill, overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.sentry import Sentry
-from backfill_dagster.database.session import BatchSession, batch_session, run_hook
 from backfill_dagster.database.windows import Window
-from backfill_dagster.database.writeback import Writer
-from backfill_dagster.engine.rows import RowWork
-from backfill_dagster.engine.sets import WindowBatch
-from backfill_dagster.engine.work import Outcome, WindowFailed
+from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.state import failures
 from backfill_dagster.state.failures import Failure
@@ -31,7 +26,7 @@ class Attempt:
     """One try at a batch: what the loop asks for, and how far it got."""
 
     size: int
-    patience: float  # seconds after which a batch that is far from done is given up as too large
+    seconds: float  # After these a batch of rows ends early.
     wait_for_lock: float = 0  # only for a window of one row
     blamed: tuple[KeyValue, BaseException] | None = None  # a row that failed alone, to be recorded
     window: Window | None = None
@@ -47,60 +42,80 @@ class Committed:
     commit_seconds: float | None = None
     load: float = 0
     last: bool = False
+    ended_early: bool = False
     stopped: bool = False  # by a request, before any work
     other_writers_mark: object = None
 
 
 def run_batch(worker: Worker, attempt: Attempt) -> Committed:
-    connection, dialect, began = worker.connection, worker.database.dialect, time.monotonic()
-    with _blaming_the_window_at_commit(worker) as reached_commit, worker.transaction():
+    connection, dialect = worker.connection, worker.database.dialect
+    ahead, began = _choose_ahead(worker, attempt.size), time.monotonic()
+    with (
+        _blaming_the_window_at_commit(worker) as reached_commit,
+        worker.transaction(worker.batch_limits),
+        _guarding_against_procedures(worker),
+    ):
         checkpoint = worker.lease.open(connection)
         if early := worker.ends_here(checkpoint):
             return Committed(last=early == "finished", stopped=early == "stopped")
-        window = attempt.window = worker.windows.after(connection, checkpoint.cursor, attempt.size)
+        if ahead and ahead[0] == checkpoint.cursor:
+            window = attempt.window = ahead[1]
+        else:
+            window = attempt.window = worker.windows.after(connection, checkpoint.cursor, attempt.size)
         if window.size == 1:
             _lock_only_row(worker, window, attempt)
 
-        locked_at = began if dialect.single_writer else time.monotonic()
+        locked_at = began + window.list_seconds if dialect.single_writer else time.monotonic()
         if attempt.blamed and attempt.blamed[0] == attempt.only_row:
             outcome = Outcome(failed=dict([attempt.blamed]))
         else:
-            outcome = work_on(worker.backfill, worker.sentry, window, worker.writer, attempt.patience)
+            outcome = worker.user_code.run(worker.sentry, window, attempt.seconds)
 
         failed = [worker.failure(identity, error) for identity, error in outcome.failed.items()]
-        resolved = [identity for identity in window.retried if identity not in outcome.failed]
+        resolved = list(set(window.retried) - outcome.failed.keys() - outcome.unreached)
         tally = Tally(batches=int(outcome.rows > 0), processed=outcome.processed, changed=outcome.changed)
         tally += failures.clear(connection, worker.run.id, resolved)
         tally += failures.record(connection, worker.run.id, failed)
-        worker.close(checkpoint, tally, window.upper, finished=window.last)
+        last = window.last and not outcome.ended_at
+        worker.close(checkpoint, tally, window.upper and (outcome.ended_at or window.upper), finished=last)
         mark = dialect.other_writers_mark(connection)
         reached_commit.append(time.monotonic())
     ended = time.monotonic()
     timings = ended - locked_at, ended - reached_commit[0]
     return Committed(
-        tally, failed, outcome.rows, *timings, outcome.load, window.last, other_writers_mark=mark
+        tally,
+        failed,
+        outcome.rows,
+        *timings,
+        outcome.load,
+        last,
+        bool(outcome.ended_at),
+        other_writers_mark=mark,
     )
 
 
-def work_on(backfill: Backfill, sentry: Sentry, window: Window, writer: Writer, patience: float) -> Outcome:
-    """Call the user's code on a window. Real runs, retries and dry runs all come through here."""
-    with batch_session(sentry) as session:
-        backfill.session = session
-        batch_hook(backfill, session, "before_batch")
-        if isinstance(backfill, BatchBackfill):
-            outcome = WindowBatch(session, window).run(backfill.process_batch)
-        else:
-            outcome = RowWork(getattr(backfill, backfill._handler), session, window, writer, patience).run()
-        batch_hook(backfill, session, "after_batch")
-        return outcome
+def _choose_ahead(worker: Worker, size: int) -> tuple[KeyValue | None, Window] | None:
+    """Where the batch's reads will take locks, the search for its window has a transaction of its own."""
+    if not worker.database.dialect.reads_from_snapshot(worker.connection):
+        return None
+    with worker.transaction():
+        cursor = worker.lease.open(worker.connection).cursor
+        return cursor, worker.windows.after(worker.connection, cursor, size)
 
 
-def batch_hook(backfill: Backfill, session: BatchSession, hook: str) -> None:
-    if overrides(backfill, hook):
-        session.before_flush = None
-        run_hook(session, getattr(backfill, hook))
-        session.expire_all()  # its objects were read without a lock
-        session.adds_and_deletes = 0
+@contextmanager
+def _guarding_against_procedures(worker: Worker) -> Iterator[None]:
+    """The first call of a procedure starts the batch again, in a transaction that it cannot commit."""
+
+    def start_again() -> None:
+        worker.calls_procedures = True
+        raise worker.sentry.interrupt(TooMany())
+
+    dialect = worker.database.dialect
+    if dialect.procedures_commit and not worker.calls_procedures:
+        worker.sentry.on_call = start_again
+    with dialect.preventing_commits(worker.connection) if worker.calls_procedures else nullcontext():
+        yield
 
 
 def _lock_only_row(worker: Worker, window: Window, attempt: Attempt) -> None:
@@ -109,9 +124,9 @@ def _lock_only_row(worker: Worker, window: Window, attempt: Attempt) -> None:
     row = connection.execute(window.identities).first()
     attempt.only_row = row and tuple(row)
     if attempt.wait_for_lock and row:
-        dialect.begin(connection, replace(worker.limits, lock=attempt.wait_for_lock), write=True)
+        dialect.begin(connection, replace(worker.batch_limits, lock=attempt.wait_for_lock), write=True)
         connection.execute(window.collection.locking(window.identities, wait=True))
-        dialect.begin(connection, replace(worker.limits, lock=dialect.short_lock_wait * 4), write=True)
+        dialect.begin(connection, replace(worker.batch_limits, lock=dialect.short_lock_wait * 4), write=True)
 
 
 @contextmanager

@@ -7,23 +7,29 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+import sqlalchemy as sa
+
 from backfill_dagster.backfill import EffectBackfill
 from backfill_dagster.database import faults, keys
-from backfill_dagster.database.changes import EarlierRowFailed, changes_for
+from backfill_dagster.database.catalog import Catalog
+from backfill_dagster.database.changes import RowCaller
 from backfill_dagster.database.connect import end_read, roll_back
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession, batch_session
+from backfill_dagster.database.statements import Statement
 from backfill_dagster.database.unlocked_row import UnlockedRow
 from backfill_dagster.database.windows import Window
-from backfill_dagster.database.writeback import Write
-from backfill_dagster.engine.batch import Attempt, Committed, batch_hook
+from backfill_dagster.database.writeback import Write, Writer
+from backfill_dagster.engine.batch import Attempt, Committed
+from backfill_dagster.engine.batches.independence import Independence, NotIndependent
+from backfill_dagster.engine.batches.user_code import batch_hook
 from backfill_dagster.engine.busy import persistently
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.errors import NotPerformed
@@ -44,6 +50,11 @@ class EffectBatches:
         self._worker, self._connection, self._after_row = worker, worker.connection, after_row
         self._backfill = cast("EffectBackfill", worker.backfill)
         self._ledger = Ledger(worker.run, self._backfill.ledger_scope)
+        self._caller = RowCaller(self._backfill.perform, worker.collection, worker.connection.dialect)
+        self._catalog = Catalog(worker.database.dialect)
+        with worker.database.reading() as connection:
+            self._rules = Independence(connection, worker.collection, self._catalog)
+        self._writer = Writer(worker.collection)
         # These transactions hold only our own rows when they meet a lock, so they may wait.
         self._limits = replace(worker.limits, lock=worker.settings.lock_timeout)
 
@@ -130,8 +141,7 @@ class EffectBatches:
                 return self._perform_in(session, window, identity)
         except Deposed:
             raise
-        except (Exception, BatchTimeout, EarlierRowFailed) as raised:
-            error = raised.error if isinstance(raised, EarlierRowFailed) else raised
+        except (Exception, BatchTimeout) as error:
             roll_back(self._connection)
             # An earlier attempt may have reached the receiver, whatever became of this one.
             nothing_left = self._stage == "loading" or isinstance(error, NotPerformed)
@@ -171,7 +181,6 @@ class EffectBatches:
             roll_back(self._connection)
             return persistently(database, partial(self._settle_apart, identity, Tally(), [], None))
 
-        changes = changes_for(session, collection, worker.writer)
         session.autoflush, self._reading = False, False
         worker.sentry.on_statement = self._on_statement
         self._backfill.session = self._session = session
@@ -179,35 +188,55 @@ class EffectBatches:
         self._stage = "performing"
         with worker.watchdog.timing(), worker.sentry.watch():
             try:
-                changes.call(self._backfill.perform, identity, row)
+                values = self._caller.call(row)
+                worker.sentry.raise_swallowed(undone=session.is_active)
             except Exception:
                 worker.sentry.raise_if_not_the_rows_fault()
                 raise
             self._stage = "saving"
-            session.documents.flag_all()
-            others_changed = changes.strayed or (not collection.selects_objects and session.dirty)
-            wrote_more = bool(self._opened or session.adds_and_deletes or others_changed)
-            writes = None if wrote_more else changes.take()
-            if writes is None:
+            session.in_place.flag_all()
+            changed = [instance for instance in session.dirty if session.is_modified(instance)]
+            wrote_more = self._opened or session.new or session.deleted
+            if (
+                not wrote_more
+                and len(changed) == 1
+                and changed[0] is row
+                and (own := self._plain_values(row))
+            ):
+                values, changed = own, []
+            writes = [(identity, values)] if values else []
+            if wrote_more or changed:
                 with worker.sentry.watch(on=False):
-                    self._on_statement("write", "")
-                    self._row.refuse_overwriting(changes.own_values(row))
+                    self._begin(write=True)
+                    self._row.refuse_overwriting(values or _changed_values(row))
                 session.flush()
-        done = Tally(processed=1, changed=int(bool(changes.changed or wrote_more)))
+                self._writer.write(self._connection, writes)
+        done = Tally(processed=1, changed=int(bool(self._opened or writes)))
         if self._opened:  # the handler wrote more than its own columns, which cannot be replayed
             settled = self._settle(self._opened, identity, done, None)
             self._connection.commit()
             return settled
         roll_back(self._connection)
-        return persistently(database, partial(self._settle_apart, identity, done, writes or [], None))
+        return persistently(database, partial(self._settle_apart, identity, done, writes, None))
 
-    def _on_statement(self, kind: Kind, _statement: str) -> None:
+    def _plain_values(self, row: Any) -> dict[str, Any] | None:
+        """Unlike a flush, writing these can be tried again on a new connection."""
+        model = self._rules.model(type(row))
+        with suppress(NotIndependent):
+            if not (model.has_events or model.version):
+                return self._rules.take_changes(self._connection, sa.inspect(row), model)
+        return None
+
+    def _on_statement(self, sent: Statement) -> None:
+        self._begin(write=sent.kind != "read")
+        self._begin(write=not self._catalog.only_reads(self._connection, sent))
+
+    def _begin(self, *, write: bool) -> None:
         """Reads need no fence. The first write opens the transaction that will confirm the row."""
-        self._session.reached_others = True
-        if not self._opened and (kind != "read" or not self._reading):
+        if not self._opened and (write or not self._reading):
             self._reading = True
-            self._worker.database.dialect.begin(self._connection, self._limits, write=kind != "read")
-            if kind != "read":
+            self._worker.database.dialect.begin(self._connection, self._limits, write=write)
+            if write:
                 self._worker.sentry.in_transaction = True
                 self._opened = self._worker.lease.open(self._connection)
                 self._row.lock()
@@ -222,7 +251,7 @@ class EffectBatches:
             for _, values in writes:
                 self._row.lock()
                 self._row.refuse_overwriting(values)
-            self._worker.writer.write(self._connection, writes)
+            self._writer.write(self._connection, writes)
             return self._settle(opened, identity, done, failure)
 
     def _settle(
@@ -237,3 +266,9 @@ class EffectBatches:
         tally += failures.record(self._connection, worker.run.id, failed, new_attempt=False)
         worker.close(opened, tally, None, finished=False, performing=None)
         return Committed(done, failed, rows=done.processed + len(failed))
+
+
+def _changed_values(row: Any) -> dict[str, Any]:
+    if isinstance(row, sa.Row):
+        return {}
+    return {field.key: field.loaded_value for field in sa.inspect(row).attrs if field.history.has_changes()}

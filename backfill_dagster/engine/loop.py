@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import time
 
+from backfill_dagster.database.faults import TooMany
 from backfill_dagster.engine.batch import Attempt, Committed, run_batch
+from backfill_dagster.engine.batches.rows import RowHandler
 from backfill_dagster.engine.effects import EffectBatches
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.engine.progress import Progress
 from backfill_dagster.engine.setbacks import Setbacks
 from backfill_dagster.engine.stopping import Stopping
-from backfill_dagster.engine.work import TooMany
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.policy.sizing import Sizer
-from backfill_dagster.policy.turns import PATIENCE, Turns
+from backfill_dagster.policy.turns import Turns
 from backfill_dagster.status import Stop, StopCode
 
 EFFECT_BATCH_SECONDS = 1.0  # effects hold no locks, so their size only sets how often the throttle is asked
@@ -34,7 +35,9 @@ class Loop:
         worker, setbacks, first = self._worker, Setbacks(self._worker, self._sizer), True
         while True:
             began = time.monotonic()
-            attempt = Attempt(self._sizer.size, self._patience(), setbacks.wait_for_lock, setbacks.blamed)
+            attempt = Attempt(
+                self._sizer.size, self._seconds_allowed(), setbacks.wait_for_lock, setbacks.blamed
+            )
             try:
                 if stop := self._stopping.reason() or self._obey_throttle(attempt, first=first):
                     return stop
@@ -75,10 +78,14 @@ class Loop:
     def _committed(self, attempt: Attempt, batch: Committed) -> None:
         self._turns.commit_took(batch.commit_seconds)
         budget = EFFECT_BATCH_SECONDS if self._effects else self._turns.hold_seconds
-        self._sizer.committed(attempt.size, batch.rows, batch.seconds / budget, batch.load)
+        size = batch.rows if batch.ended_early else attempt.size
+        self._sizer.committed(size, batch.rows, batch.seconds / budget, batch.load)
         self._pacer.committed(None if self._effects or attempt.wait_for_lock else batch.seconds, batch.rows)
         self._stopping.committed(batch)
         self._progress.committed(batch)
+        handler = self._worker.user_code.handler
+        if batch.rows and not self._effects and isinstance(handler, RowHandler):
+            self._pacer.say_once(handler.lane)
 
     def _after_effect(self, row: Committed) -> bool:
         self._pacer.committed(None, row.rows)
@@ -87,8 +94,8 @@ class Loop:
         self._progress.report_if_due()
         return self._stopping.reason() is not None
 
-    def _patience(self) -> float:
-        return float("inf") if self._worker.settings.batch_size else self._turns.hold_seconds * PATIENCE
+    def _seconds_allowed(self) -> float:
+        return float("inf") if self._worker.settings.batch_size else self._turns.hold_seconds
 
     def _measure(self) -> Turns:
         dialect, trips = self._worker.database.dialect, []

@@ -6,10 +6,11 @@ import time
 
 from backfill_dagster.database import faults, keys
 from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.engine.batch import Attempt
+from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.engine.busy import Patience
-from backfill_dagster.engine.work import TooMany, WindowFailed
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.policy.sizing import Sizer
 from backfill_dagster.status import Stop, StopCode
@@ -28,9 +29,7 @@ class Setbacks:
     def absorb(self, error: BaseException, attempt: Attempt) -> float | Stop:
         """Seconds to wait before the next try, or a reason to pause. Raises if the attempt has failed."""
         if isinstance(error, TooMany):
-            (self._sizer.too_slow if error.too_slow else self._sizer.narrow)(
-                min(error.rows, attempt.size / 2)
-            )
+            self._sizer.narrow(min(error.rows, attempt.size / 2))
             return 0
         if isinstance(error, WindowFailed):
             self._find_bad_row(error.error, attempt)

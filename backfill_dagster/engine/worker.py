@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -16,7 +16,7 @@ from backfill_dagster.database.dialect import Limits
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.sentry import Sentry
 from backfill_dagster.database.windows import Windows
-from backfill_dagster.database.writeback import Writer
+from backfill_dagster.engine.batches.user_code import UserCode
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.watchdog import Watchdog
 from backfill_dagster.settings import LaunchSettings
@@ -57,7 +57,8 @@ class Worker:
             windows,
             retrying,
         )
-        self.writer = Writer(collection)
+        self.user_code = UserCode(self.backfill, collection)
+        self.calls_procedures = False
         self.sentry = Sentry(connection, self.database.dialect, collection)
         self.watchdog = Watchdog(
             self.database, self.sentry, self.settings.timeout, self.settings.statement_timeout
@@ -71,6 +72,9 @@ class Worker:
             transaction=frozen_after,
             idle=frozen_after,
             worker=self.lease.worker,
+        )
+        self.batch_limits = replace(
+            self.limits, current_reads=self.database.dialect.reads_from_snapshot(connection)
         )
         self.performs_effects = isinstance(self.backfill, EffectBackfill)
         self._closed: int | None = None

@@ -28,9 +28,6 @@ class Sizer:
         self._ceiling = max(1.0, to)
         self._just_narrowed = True
 
-    def too_slow(self, to: float) -> None:
-        self._tuned = max(SMALLEST_TUNED, to)
-
     def committed(self, size: int, rows: int, time_load: float, hard_load: float) -> None:
         # The rest of a narrowed window holds the trouble, so the first success does not widen.
         if self._ceiling is not None and not self._just_narrowed:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 HOLD_SECONDS = 0.05
-PATIENCE = 1.5  # times that, after which a batch that is not half done is given up as too large
 ROUND_TRIPS = 12  # that a batch needs whatever its size
 
 # SQLite has no queue for its lock, and no way to see who waits. A waiting writer looks again after

@@ -122,13 +122,29 @@ def test_a_row_may_be_returned_whole_with_its_key(url, table):
     assert run(url, sa.select(items), lambda self, row: {**row._mapping, "n": 1}).changed == 2
 
 
-def test_a_value_from_a_joined_table_is_refused(url, table):
+def test_a_batch_takes_values_from_its_join_unless_a_row_has_several(url, table):
+    def handler(self, batch):
+        batch.update(n=1)
+        batch.update(name=Note.text, slug=None, n=Item.n + Note.id)
+
+    table.fill(4)
+    texts = [(1, "a"), (1, "hidden"), (2, "b"), (3, "c"), (3, "d")]
+    table.execute(notes.insert(), [{"item_id": item, "text": text} for item, text in texts])
+    select = sa.select(items).join(notes).where(notes.c.text != "hidden", items.c.n == 0)
+    cls = backfill(select, handler, BatchBackfill)
+    assert run_backfill(cls, url, raise_on_error=False).processed == 2
+    assert (table.column("name"), table.column()) == (["a", "b", "item", "item"], [2, 4, 0, 0])
+    [row] = ask(leftovers.listed_rows, cls, url, in_doubt=False)
+    assert (row.key, "several matches" in row.error) == ("3", True)
+
+
+@pytest.mark.parametrize("select", [sa.select(items), sa.select(items).join(notes)], ids=["alone", "joined"])
+def test_a_value_from_a_table_that_is_not_joined_is_refused(select, url, table):
     table.fill(2)
     table.execute(notes.insert(), [{"item_id": 1}, {"item_id": 2}])
+    stranger = notes.alias()
     with pytest.raises(Refused, match="correlated subquery"):
-        run(
-            url, sa.select(items).join(notes), lambda self, batch: batch.update(name=Note.text), BatchBackfill
-        )
+        run(url, select, lambda self, batch: batch.update(name=stranger.c.text), BatchBackfill)
 
 
 late = sa.select(items.c.id).where(items.c.id > 2).cte()

@@ -434,7 +434,7 @@ def test_a_hook_that_only_reads_cannot_commit_a_write(url, table):
 
 
 def test_wide_rows_after_narrow_ones_are_never_loaded_all_at_once(url, table, monkeypatch):
-    monkeypatch.setattr("backfill_dagster.engine.work.BATCH_BYTES", 100_000)
+    monkeypatch.setattr("backfill_dagster.engine.batches.outcome.BATCH_BYTES", 100_000)
     table.fill(300, doc=lambda i: "x" * 5000 * (i > 250))
     wide = []
 

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.orm.attributes import instance_state
 
-from backfill_dagster.database import faults
+from backfill_dagster.database import faults, selects
+from backfill_dagster.database import sqlalchemy_compat as compat
+from backfill_dagster.database.catalog import Catalog
+from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.sentry import Kind
 from backfill_dagster.database.session import BatchSession, run_hook
-from backfill_dagster.database.values import check_value
+from backfill_dagster.database.statements import Statement
+from backfill_dagster.database.values import check_value, is_expression, other_table_in
 from backfill_dagster.database.windows import Window
-from backfill_dagster.engine.work import Outcome, WindowFailed, fit_in_memory
+from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed, fit_in_memory
 from backfill_dagster.errors import InvalidBackfill
 
 MOST_KEYS = 20_000  # a handler's `in_(batch.keys)` has to fit the servers' limits on parameters
 
 
-class _NoRows(BaseException):
+class _NoRows(faults.Interruption):
     """The window turned out to be empty, so the handler need not go on."""
+
+
+class SqlHandler:
+    def __init__(self, process_batch: Callable[[Any], Any], collection: Collection) -> None:
+        self._process_batch, self._catalog = process_batch, Catalog(collection.dialect)
+
+    def handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
+        return WindowBatch(session, window, self._catalog).run(self._process_batch)
 
 
 class WindowBatch:
@@ -30,7 +43,8 @@ class WindowBatch:
     Anything else first locks the rows and notes their keys, so that later statements see the same rows.
     """
 
-    def __init__(self, session: BatchSession, window: Window) -> None:
+    def __init__(self, session: BatchSession, window: Window, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._session, self._sentry, self._connection = session, session.sentry, session.sentry.connection
         self._window, self._collection = window, window.collection
         self._held_back: sa.Update | sa.Delete | None = None
@@ -51,15 +65,66 @@ class WindowBatch:
         for among in collection.identity.among(self._pin()):
             select = collection.unfiltered.where(among).order_by(*collection.key.columns)
             rows += collection.load(self._session, select).values()
+        if collection.selects_objects:
+            self._session.locked.update(map(instance_state, rows))
         return rows
 
     def update(self, /, **values: Any) -> None:
         if not values:
             raise InvalidBackfill("`batch.update()` needs values, such as `batch.update(archived=True)`.")
         assignments = {self._collection.writable(name): value for name, value in values.items()}
+        expressions = [value for value in values.values() if is_expression(type(value))]
+        if self._collection.joined and any(
+            other_table_in(self._collection, e) is not None for e in expressions
+        ):
+            self._update_from_join(assignments)
+            return
         for column, value in assignments.items():
             check_value(self._collection, column, value)
+        # A statement that waits for a row goes on to read other rows as they were before the wait.
+        if not all(map(self._stays_in_its_row, expressions)):
+            self._pin()
         self._issue(sa.update(self._collection.table).values(assignments))
+
+    def _stays_in_its_row(self, expression: Any) -> bool:
+        element = expression if isinstance(expression, sa.ClauseElement) else expression.__clause_element__()
+        with self._sentry.watch(on=False):
+            return self._catalog.stays_in_its_row(self._connection, str(element.compile(self._connection)))
+
+    def _update_from_join(self, assignments: dict[Any, Any]) -> None:
+        collection, identity = self._collection, self._collection.identity
+        joined = {column: value for column, value in assignments.items() if is_expression(type(value))}
+        for column in assignments.keys() - joined.keys():
+            check_value(collection, column, assignments[column])
+        # Conditions on the walked table alone may have turned false since the rows were locked.
+        conditions = [
+            c
+            for c in self._window.conditions
+            if other_table_in(collection, c) is not None or selects.has_text(c)
+        ]
+        unwritten, width = len(self._pin()), len(identity.columns)
+        self._session.in_place.flag_all()
+        self._session.flush()
+        selected = [part.label(None) for part in (*identity.columns, *joined.values())]
+        with self._sentry.watch(on=False):
+            for among in identity.among(self._pin()):
+                pairs = collection.only(collection.unfiltered.where(among, *conditions), selected)
+                if compat.has_cartesian_product(pairs, self._connection):
+                    raise InvalidBackfill(
+                        "A new value reads a table that the collection does not join. Join it, or use a "
+                        "correlated subquery."
+                    )
+                source = pairs.correlate(None).subquery()
+                key, values = list(source.c)[:width], dict(zip(joined, list(source.c)[width:], strict=True))
+                if self._connection.execute(
+                    sa.select(*key).group_by(*key).having(sa.func.count() > 1)
+                ).first():
+                    raise ValueError("the join gives the row several matches, so its new value is ambiguous")
+                update = sa.update(collection.table).where(*map(operator.eq, identity.columns, key))
+                unwritten -= self._connection.execute(update.values(assignments | values)).rowcount
+        if unwritten:
+            raise ValueError("the row no longer has a match in the join, so it has no new value")
+        self._note_write()
 
     def delete(self) -> None:
         if self._collection.mapper and len(self._collection.mapper.tables) > 1:
@@ -77,6 +142,7 @@ class WindowBatch:
                 )
             self._finish()
         except _NoRows:
+            self._sentry.interruption = None
             self._session.expunge_all()
         except Exception as error:
             if faults.classify(self._collection.dialect, error) is Fault.ROW:
@@ -101,7 +167,8 @@ class WindowBatch:
             self._held_back = statement
         else:
             self._pin()
-            self._session.flush_everything()
+            self._session.in_place.flag_all()
+            self._session.flush()
             self._write(statement)
 
     def _pin(self) -> list[KeyValue]:
@@ -119,7 +186,7 @@ class WindowBatch:
                 self._write(statement)
             self._held_back = None
         if not self._identities:
-            raise _NoRows
+            raise self._sentry.interrupt(_NoRows())
         return self._identities
 
     def _write(self, statement: sa.Update | sa.Delete) -> None:
@@ -128,10 +195,9 @@ class WindowBatch:
                 self._connection.execute(statement.where(among))
         self._note_write()
 
-    def _on_statement(self, kind: Kind, _statement: str) -> None:
-        if kind != "savepoint" or self._identities is None:
-            self._pin()
-        if kind == "write":
+    def _on_statement(self, sent: Statement) -> None:
+        self._pin()
+        if sent.kind != "savepoint" and not self._catalog.only_reads(self._connection, sent):
             self._note_write()
 
     def _note_write(self) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.windows import Window
 
-BATCH_BYTES = 16_000_000  # a batch is held in memory a few times over
+BATCH_BYTES = 16_000_000  # A batch is held in memory a few times over.
 
 
 @dataclass
@@ -20,7 +21,9 @@ class Outcome:
     processed: int = 0
     changed: int = 0
     failed: dict[KeyValue, BaseException] = field(default_factory=dict)
-    load: float = 0  # the share that it used of a hard limit, such as memory
+    load: float = 0  # The share that it used of a hard limit, such as memory.
+    ended_at: KeyValue | None = None  # The key of the last row, if that was short of the window's end.
+    unreached: set[KeyValue] = field(default_factory=set)  # The identities after that key.
 
     @property
     def rows(self) -> int:
@@ -32,13 +35,6 @@ class WindowFailed(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
-
-
-class TooMany(BaseException):
-    """The window must be rolled back and narrowed to about `rows`. No handler may catch this."""
-
-    def __init__(self, rows: float, *, too_slow: bool = False) -> None:
-        self.rows, self.too_slow = rows, too_slow
 
 
 def fit_in_memory(connection: sa.Connection, window: Window) -> float:

@@ -1,0 +1,149 @@
+"""Every name of SQLAlchemy's that we use and it does not document.
+
+Most would fail in silence if they moved, so importing this module checks that each is still there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import orm
+from sqlalchemy.sql import compiler, elements
+
+State = orm.InstanceState[Any]
+
+AUTOFLUSHES_CORE_STATEMENTS = not sa.__version__.startswith("2.0.")
+# Errors raised in these modules come from converting a stored value, and may quote it.
+READING_MODULES = ("sqlalchemy.engine.result", "sqlalchemy.sql.sqltypes", "sqlalchemy.engine._")
+
+# Statements
+
+
+def without_filter(select: sa.Select[Any]) -> sa.Select[Any]:
+    """The statement without its WHERE, ORDER BY, DISTINCT and FOR UPDATE."""
+    bare = select.order_by(None)
+    bare._where_criteria, bare._distinct, bare._for_update_arg = (), False, None
+    return bare
+
+
+def has_having(select: sa.Select[Any]) -> bool:
+    return bool(select._having_criteria)
+
+
+def has_distinct_on(select: sa.Select[Any]) -> bool:
+    return bool(select._distinct_on) or getattr(select, "_pre_columns_clause", None) is not None
+
+
+def has_options(statement: Any) -> bool:
+    return bool(statement._with_options)
+
+
+def has_own_parameters(select: sa.Select[Any]) -> bool:
+    """Whether `.params()` keeps values on the statement. Version 2.0 puts them into its conditions."""
+    return bool(getattr(select, "_params", None))
+
+
+def selects_text_or_bundle(select: sa.Select[Any]) -> bool:
+    return any(isinstance(c, sa.TextClause) or "bundle" in c._annotations for c in select._raw_columns)
+
+
+def is_textual(element: Any) -> bool:
+    return isinstance(element, sa.TextClause) or (isinstance(element, sa.ColumnClause) and element.is_literal)
+
+
+def parenthesized(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    return elements.Grouping(condition)
+
+
+def render_inline(parameter: sa.BindParameter[Any]) -> None:
+    parameter.literal_execute = True
+
+
+def core_element(element: Any) -> Any:
+    """The table or column itself, where the ORM has wrapped it."""
+    return element._deannotate()
+
+
+def has_cartesian_product(select: sa.Select[Any], connection: sa.Connection) -> bool:
+    compiled: Any = select.compile(connection, linting=compiler.COLLECT_CARTESIAN_PRODUCTS)
+    return bool(compiled.from_linter and compiled.from_linter.lint()[0])
+
+
+def forget_result_columns(sql_compiler: Any) -> None:
+    sql_compiler._result_columns = []
+
+
+# Objects and sessions
+
+old_values: Callable[[State], dict[str, Any]] = attrgetter("committed_state")  # By changed attribute.
+mark_unchanged: Callable[[State, dict[str, Any], Any], None] = orm.InstanceState._commit_all
+has_changed_objects: Callable[[orm.Session], object] = attrgetter("identity_map._modified")
+
+
+def was_loaded_with_options(state: State) -> bool:
+    return bool(state.load_options)
+
+
+def on_reading(state: State, attributes: Iterable[str], loader: Callable[..., Any]) -> None:
+    """Call `loader` when one of these attributes is read while it has no value."""
+    state.callables = dict.fromkeys(attributes, loader)
+
+
+def expunge_without_cascade(session: orm.Session, states: list[State]) -> None:
+    session._expunge_states(states)
+
+
+def listeners(target: orm.Session | orm.Mapper[Any], *events: str) -> int:
+    return sum(len(getattr(target.dispatch, event)) for event in events)
+
+
+def fire(event: str, state: State, connection: sa.Connection) -> None:
+    """Call the listeners of a mapper event, as a flush does."""
+    getattr(state.mapper.dispatch, event)(state.mapper, connection, state)
+
+
+class Session(orm.Session):
+    """Tells `on_lookup` when `get` or a many-to-one load asks the identity map, which needs no statement."""
+
+    on_lookup: Callable[[orm.Mapper[Any]], None] | None = None
+
+    def _identity_lookup(self, mapper: Any, *args: Any, **options: Any) -> Any:
+        if self.on_lookup:
+            self.on_lookup(mapper.mapper)
+        return super()._identity_lookup(mapper, *args, **options)
+
+
+def _check() -> None:
+    class Mapped:
+        pass
+
+    table = sa.Table("t", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True))
+    registry, select, session = orm.registry(), sa.select(table), orm.Session()
+    mapper = registry.map_imperatively(Mapped, table)
+    expected: list[tuple[object, str]] = [
+        (select, "_where_criteria _distinct _for_update_arg _having_criteria _distinct_on _with_options"),
+        (select, "_raw_columns" + " _params _pre_columns_clause" * AUTOFLUSHES_CORE_STATEMENTS),
+        (select.compile(linting=compiler.COLLECT_CARTESIAN_PRODUCTS), "_result_columns from_linter"),
+        (table.c.id, "_annotations _deannotate is_literal"),
+        (sa.bindparam("p"), "literal_execute"),
+        (orm.InstanceState(Mapped.__new__(Mapped), mapper.class_manager), "committed_state callables"),
+        (orm.InstanceState, "load_options"),
+        (session, "_identity_lookup _expunge_states identity_map._modified dispatch.before_flush"),
+        (mapper, "dispatch.before_update"),
+    ]
+    registry.dispose()
+    for owner, names in expected:
+        for name in names.split():
+            try:
+                attrgetter(name)(owner)
+            except AttributeError:
+                raise ImportError(
+                    f"SQLAlchemy {sa.__version__} has no `{name}`, which backfill-dagster relies on. "
+                    "Install a version that its requirements allow."
+                ) from None
+
+
+_check()

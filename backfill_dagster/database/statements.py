@@ -1,0 +1,97 @@
+"""What the text of a statement shows, without parsing it.
+
+A statement can reach a table only by naming it, or a view or function that does. So its words are an
+upper bound on what it touches, provided that every quote in it was understood.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+Kind = Literal["read", "write", "savepoint", "end", "ddl", "call"]
+
+_NOISE = re.compile(r"'(?:[^']|'')*'|/\*.*?\*/|--[^\n]*|\$(\w*)\$.*?\$\1\$", re.DOTALL)
+_ENDS = r"commit|rollback|end|abort|begin|start|xa|set\s+\S*\s*\S*autocommit"
+_DDL = r"create|alter|drop|truncate|rename|grant|revoke|analyze|optimize|repair|flush|(un)?lock\s+tables?"
+_KINDS: list[tuple[Kind, str]] = [
+    ("savepoint", r"\s*(savepoint|release|rollback\s+to)\b[^;]*$"),
+    ("end", rf"(.*;)?\s*({_ENDS})\b"),
+    ("ddl", rf"(.*;)?\s*({_DDL})\b(?!\s+temp)"),
+    ("call", r"\s*(call|execute)\b"),
+    ("read", r"[\s(]*(select|show|explain|values)\b[^;]*;?\s*$"),
+    ("read", r"\s*with\b(?!.*\b(insert|update|delete|merge|replace)\b)"),
+]
+_NAME = r'(?:"(?:[^"]|"")*"|`(?:[^`]|``)*`|[^\W\d]\w*)'
+_TOKENS = re.compile(
+    r"'(?:[^'\\]|'')*'|%\(\w+\)s|%s|--\s[^\n]*|/\*(?![!m])(?:(?!/\*).)*?\*/|\bis\s+(?:not\s+)?distinct\s+from\b"
+    rf"|\bfor (?:no key )?update\b(?: of [\w.\"`]+(?:, [\w.\"`]+)*)?"
+    rf"|(?P<dot>\.\s*)?(?P<word>{_NAME})(?=\s*(?P<then>[.(])?)"
+    r"""|(?P<unclear>['"`\\$]|--|/\*|#(?![>-])|@\w)""",
+    re.DOTALL,
+)
+_WRITING = {"insert", "update", "delete", "merge", "into", "perform", "execute", "call"}
+
+
+@dataclass(frozen=True)
+class Words:
+    names: Counter[str]  # Whatever could be a table, with how often it stands there.
+    calls: set[str]  # Whatever could be a function.
+    keywords: set[str]
+    clear: bool
+
+    @property
+    def may_write(self) -> bool:
+        return not self.clear or not _WRITING.isdisjoint(self.keywords) or "replace" in self.names
+
+
+class Statement:
+    def __init__(self, sql: str) -> None:
+        self.sql = sql
+
+    @cached_property
+    def _bare(self) -> str:
+        return re.sub(r"[`\"]", "", _NOISE.sub(" ", self.sql)).lower()
+
+    @cached_property
+    def kind(self) -> Kind:
+        """What it looks like. A "read" can still write, through a function."""
+        return next((kind for kind, pattern in _KINDS if re.match(pattern, self._bare, re.DOTALL)), "write")
+
+    @cached_property
+    def assigned(self) -> tuple[str, set[str]]:
+        """The table of an UPDATE, and the columns that it sets."""
+        text, removed = self._bare, self.kind == "write"
+        while removed:
+            text, count = re.subn(r"\([^()]*\)", " ", text)
+            removed = count > 0
+        if found := re.match(r"(?s)\s*update\s+(?:\w+\.)?(\w+)\b.*?\bset\b(.*?)(\bwhere\b|\bfrom\b|$)", text):
+            return found[1], set(re.findall(rf"(?:^|,)\s*(?:{found[1]}\.)?(\w+)\s*=", found[2]))
+        return "", set()
+
+    @cached_property
+    def words(self) -> Words:
+        names, calls, keywords, clear = Counter[str](), set(), set(), True
+        for dot, word, then, unclear in _TOKENS.findall(self.sql.lower()):
+            clear &= not unclear
+            if not word or then == ".":
+                continue
+            if word[0] in '"`':
+                word = word[1:-1].replace(word[0] * 2, word[0])  # noqa: PLW2901
+            elif not dot:
+                keywords.add(word)
+            if then:
+                calls.add(word)
+            else:
+                names[word] += 1
+        return Words(names, calls, keywords, clear)
+
+
+_remembered = lru_cache(maxsize=512)(Statement)
+
+
+def statement(sql: str) -> Statement:
+    return _remembered(sql) if len(sql) < 10_000 else Statement(sql)

@@ -1,0 +1,1 @@
+"""One batch, and the handler for each kind of backfill."""
