@@ -58,8 +58,8 @@ sa.event.listen(Stamped, "before_update", lambda _mapper, _connection, user: set
 STAMPING_TRIGGER = {
     "postgresql": [
         "ALTER TABLE users ADD updated_at timestamptz",
-        "CREATE OR REPLACE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql "
-        "AS $$ BEGIN NEW.updated_at = now(); RETURN NEW; END $$",
+        """CREATE OR REPLACE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN NEW.updated_at = now(); RETURN NEW; END $$""",
         "CREATE TRIGGER stamp BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION stamp()",
     ],
     "mysql": [
@@ -68,8 +68,8 @@ STAMPING_TRIGGER = {
     ],
     "sqlite": [
         "ALTER TABLE users ADD updated_at text",
-        "CREATE TRIGGER stamp AFTER UPDATE ON users "
-        "BEGIN UPDATE users SET updated_at = CURRENT_TIMESTAMP WHERE id = NEW.id; END",
+        """CREATE TRIGGER stamp AFTER UPDATE ON users
+        BEGIN UPDATE users SET updated_at = CURRENT_TIMESTAMP WHERE id = NEW.id; END""",
     ],
 }
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import sqlalchemy as sa
 from sqlalchemy import orm
@@ -42,17 +42,16 @@ class OtherRows:
     def end_batch(self) -> None:
         self._contended, self._restarts = {}, 0
 
-    def load_under_lock(self, session: BatchSession, execution: orm.ORMExecuteState) -> Any:
+    def lock_as_it_loads(self, execution: orm.ORMExecuteState) -> bool:
         """Once the batch has changed an object of a class, locking others as they load saves the check."""
-        mapper = execution.bind_mapper
+        mapper, select = execution.bind_mapper, cast("sa.Select[Any]", execution.statement)
         if mapper not in self._changed_mappers or not execution.is_relationship_load:
-            return None
-        if not execution.lazy_loaded_from or compat.has_options(execution.statement):
-            return None
-        select: Any = execution.statement
-        with session.loading_locked():
-            locking = self._dialect.locking(select, mapper.tables, wait=False)
-            return execution.invoke_statement(locking, execution_options={"prebuffer_rows": True})
+            return False
+        if not execution.lazy_loaded_from or compat.has_options(select):
+            return False
+        execution.statement = self._dialect.locking(select, mapper.tables, wait=False)
+        execution.update_execution_options(prebuffer_rows=True)
+        return True
 
     def check(self, session: BatchSession, changed: list[compat.State]) -> None:
         loaded_values: dict[orm.Mapper[Any], dict[Any, dict[str, Any]]] = {}
@@ -84,15 +83,22 @@ class OtherRows:
             select.select_from(mapper.persist_selectable), mapper.tables, wait=False
         )
         for start in range(0, len(identities), KEYS_PER_STATEMENT):
-            for row in connection.execute(select.where(among(key, identities[start:][:KEYS_PER_STATEMENT]))):
+            part = identity_parameters(identities[start : start + KEYS_PER_STATEMENT])
+            for row in connection.execute(select.where(among(key)), part):
                 found[row[: len(key)]] = dict(zip(names, row[len(key) :], strict=True))
         return found
 
 
-def among(key: Sequence[Any], identities: Sequence[Any]) -> sa.ColumnElement[bool]:
-    """The rows with these identities, as objects have them."""
-    first: sa.ColumnElement[bool] = key[0].in_([identity[0] for identity in identities])
-    return first if len(key) == 1 else first & sa.tuple_(*key).in_(identities)
+def among(key: Sequence[Any]) -> sa.ColumnElement[bool]:
+    """The rows whose identities, as objects have them, are given by `identity_parameters`."""
+    first: sa.ColumnElement[bool] = key[0].in_(sa.bindparam("backfill_firsts", expanding=True))
+    return (
+        first if len(key) == 1 else first & sa.tuple_(*key).in_(sa.bindparam("backfill_keys", expanding=True))
+    )
+
+
+def identity_parameters(identities: Sequence[Any]) -> dict[str, Any]:
+    return {"backfill_firsts": [identity[0] for identity in identities], "backfill_keys": identities}
 
 
 def _overwritten(session: BatchSession, state: compat.State) -> dict[str, Any]:

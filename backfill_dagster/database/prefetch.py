@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,8 +12,9 @@ from sqlalchemy.sql import visitors
 
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.collection import Collection, eager_relationships
+from backfill_dagster.database.dialect import Dialect
 from backfill_dagster.database.key_choice import bytes_of
-from backfill_dagster.database.other_rows import among
+from backfill_dagster.database.other_rows import among, identity_parameters
 from backfill_dagster.database.session import BatchSession
 
 OBJECT_BYTES = 1_000  # What an object costs beside its long values.
@@ -86,13 +88,13 @@ class Prefetcher:
     def _that_fit(self, link: Link, parents: list[compat.State]) -> list[compat.State]:
         """As many of the first as there is room for. The rest wait for a later lazy load."""
         room = self._most_bytes - self.loaded * OBJECT_BYTES - self._long_values
-        columns = [(c, c.type) for c in link.mapper.columns if isinstance(c, sa.Column)]
-        size = bytes_of(self._collection.dialect, columns)
-        parents = parents[: MOST_PARAMETERS // len(link.parent.primary_key) // 2]
+        parents = parents[: MOST_PARAMETERS // (len(link.parent.primary_key) + 1)]
+        sizes = _sizes(link, self._collection.dialect)
+        if sizes is None:
+            return parents[: max(0, room // OBJECT_BYTES)]
         while parents and room > 0:
-            joined, _ = _join(link, parents, (sa.literal(0) if size is None else size).label("bytes"))
-            sizes = joined.limit(room // OBJECT_BYTES + 1).subquery()
-            measured: Any = self._session.execute(sa.select(sa.func.count(), sa.func.sum(sizes.c[0]))).one()
+            given = identity_parameters([s.identity for s in parents]) | {"most": room // OBJECT_BYTES + 1}
+            measured: Any = self._session.execute(sizes, given).one()
             objects, long_values = measured[0], int(measured[1] or 0)
             if objects * OBJECT_BYTES + long_values <= room:
                 self._long_values += long_values
@@ -101,10 +103,8 @@ class Prefetcher:
         return []
 
     def _load(self, link: Link, parents: list[compat.State]) -> None:
-        joined, key = _join(link, parents, link.mapper)
-        select = joined.add_columns(*key).order_by(*(link.order_by or ()), *link.mapper.primary_key)
         found: dict[Any, dict[int, Any]] = {}
-        for row in self._session.execute(select):
+        for row in self._session.execute(_related(link), identity_parameters([s.identity for s in parents])):
             related = found.setdefault(row[1:], {})
             if row[0] is not None:
                 related[id(row[0])] = row[0]
@@ -115,13 +115,31 @@ class Prefetcher:
                 set_committed_value(parent.obj(), link.key, value)
 
 
-def _join(link: Link, parents: list[compat.State], selected: Any) -> tuple[sa.Select[Any], list[Any]]:
+def _join(link: Link, selected: Any) -> tuple[sa.Select[Any], list[Any]]:
     parent = orm.aliased(link.parent, flat=True)
     key = [getattr(parent, link.parent.get_property_by_column(c).key) for c in link.parent.primary_key]
-    select = sa.select(selected).select_from(parent).outerjoin(getattr(parent, link.key))
-    return select.where(among(key, [state.identity for state in parents])), key
+    return sa.select(selected).select_from(parent).outerjoin(getattr(parent, link.key)).where(among(key)), key
 
 
+@lru_cache
+def _related(link: Link) -> sa.Select[Any]:
+    joined, key = _join(link, link.mapper)
+    order = [*(link.order_by or ()), *link.mapper.primary_key]
+    return joined.add_columns(*key).order_by(*([] if link.direction is orm.MANYTOONE else order))
+
+
+@lru_cache
+def _sizes(link: Link, dialect: Dialect) -> sa.Select[Any] | None:
+    """Counts the related objects and their long values, unless each parent has one small one at most."""
+    size = bytes_of(dialect, [(c, c.type) for c in link.mapper.columns if isinstance(c, sa.Column)])
+    if size is None and link.direction is orm.MANYTOONE:
+        return None
+    joined, _ = _join(link, (sa.literal(0) if size is None else size).label("bytes"))
+    sizes = joined.limit(sa.bindparam("most")).subquery()
+    return sa.select(sa.func.count(), sa.func.sum(sizes.c.bytes))
+
+
+@lru_cache
 def _can_be_joined(link: Link) -> bool:
     """Whether a join gives what lazy loads would, and brings no collections of unknown size with it."""
     sorted_by = sa.select(*(link.order_by or ())).columns_clause_froms

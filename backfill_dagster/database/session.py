@@ -32,7 +32,7 @@ class BatchSession(compat.Session):
         self.kept: list[Any] = []  # What `before_batch` loaded and still holds.
         self.kept_info: dict[Any, Any] = {}
         self.on_load: Callable[[object], None] | None = None
-        self._loading_locked = False
+        self.gave_connection = self._loading_locked = False
 
     def commit(self) -> None:
         raise self.sentry.refuse("`session.commit()`")
@@ -55,6 +55,10 @@ class BatchSession(compat.Session):
     def begin(self, nested: bool = False) -> orm.SessionTransaction:
         self.in_place.flag_all()
         return super().begin(nested)
+
+    def connection(self, *args: Any, **options: Any) -> sa.Connection:
+        self.gave_connection = True
+        return super().connection(*args, **options)
 
     def write_pending(self) -> None:
         """Do all that a commit does, short of ending the batch's transaction."""
@@ -79,13 +83,12 @@ class BatchSession(compat.Session):
     def discard(self) -> None:
         self.in_place.forget()
         self.locked.clear()
+        self.gave_connection = False
         super().close()
 
-    @contextmanager
-    def loading_locked(self) -> Iterator[None]:
-        self._loading_locked = True
+    def execute(self, *args: Any, **options: Any) -> Any:
         try:
-            yield
+            return super().execute(*args, **options)
         finally:
             self._loading_locked = False
 
@@ -100,13 +103,12 @@ class BatchSession(compat.Session):
 
 
 @sa.event.listens_for(BatchSession, "do_orm_execute")
-def _before_execute(execution: orm.ORMExecuteState) -> Any:
+def _before_execute(execution: orm.ORMExecuteState) -> None:
     session: Any = execution.session
     if execution.is_orm_statement:
-        return session.other_rows and session.other_rows.load_under_lock(session, execution)
-    if not compat.AUTOFLUSHES_CORE_STATEMENTS and session.autoflush and not session.flushing:
+        session._loading_locked = session.other_rows and session.other_rows.lock_as_it_loads(execution)
+    elif not compat.AUTOFLUSHES_CORE_STATEMENTS and session.autoflush and not session.flushing:
         session.flush()
-    return None
 
 
 @sa.event.listens_for(BatchSession, "loaded_as_persistent")
@@ -135,7 +137,8 @@ def _drop_changes(session: BatchSession, _transaction: object) -> None:
 
 @sa.event.listens_for(BatchSession, "before_flush")
 def _check_changes(session: BatchSession, *_: object) -> None:
-    changed = [instance_state(instance) for instance in session.dirty if session.is_modified(instance)]
+    dirty = map(instance_state, session.dirty)
+    changed = [s for s in dirty if any(name in s.mapper.columns for name in compat.old_values(s))]
     if collection := session.sentry.collection:
         for state in changed:
             check_object(collection, state)

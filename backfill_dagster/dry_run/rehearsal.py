@@ -22,9 +22,11 @@ from backfill_dagster.database.windows import Window
 from backfill_dagster.dry_run.diffs import cut
 from backfill_dagster.dry_run.interception import unwatched
 from backfill_dagster.dry_run.outlook import Outlook
+from backfill_dagster.dry_run.report import Lane
 from backfill_dagster.dry_run.sealed import sealed
 from backfill_dagster.dry_run.side_effects import SideEffects
 from backfill_dagster.engine.batches.outcome import Outcome
+from backfill_dagster.engine.batches.rows import RowHandler
 from backfill_dagster.engine.batches.user_code import UserCode
 from backfill_dagster.engine.target import Target, session_on
 from backfill_dagster.engine.watchdog import Watchdog
@@ -44,6 +46,7 @@ class Rehearsal:
         self.database, self.dialect = target.database, target.database.dialect
         self.backfill, self.collection, self.settings = outlook.backfill, outlook.collection, outlook.settings
         self.warnings: list[str] = []
+        self.lane: Lane | None = None  # As of the latest batch.
         self.limits = Limits(
             lock=self.dialect.short_lock_wait,
             statement=min(self.settings.statement_timeout, STATEMENT_SECONDS),
@@ -78,7 +81,12 @@ class Rehearsal:
 
     def work(self, sentry: Sentry, window: Window) -> Outcome:
         sentry.reset()
-        return self.user_code.run(sentry, window, HOLD_SECONDS)
+        outcome, handler = self.user_code.run(sentry, window, HOLD_SECONDS), self.user_code.handler
+        if outcome.rows and isinstance(handler, RowHandler) and not self.ledger:
+            name: Any = "plain" if handler.why_plain else "fast"
+            cost = round(sentry.statements / outcome.rows, 4)
+            self.lane = Lane(name=name, reason=handler.why_plain, statements_per_row=cost)
+        return outcome
 
     def work_on_row(
         self, sentry: Sentry, window: Window, identity: KeyValue, *, hooks: bool = True

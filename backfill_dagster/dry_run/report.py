@@ -44,6 +44,12 @@ class Duration(pydantic.BaseModel):
     rows_timed: int
 
 
+class Lane(pydantic.BaseModel):
+    name: Literal["fast", "plain"]
+    reason: str | None = None  # Why it is the plain one.
+    statements_per_row: float
+
+
 class DryRunReport(pydantic.BaseModel):
     name: str
     tenant: str | None = None
@@ -55,6 +61,7 @@ class DryRunReport(pydantic.BaseModel):
     unmatched_ids: dict[str, list[str]] = {}
     index: IndexCheck
     duration: Duration | None = None
+    lane: Lane | None = None  # Of a RowBackfill.
     samples: list[Sample] = []
     side_effects: list[SideEffect] = []
     blind_spots: list[str] = []  # ways in which something may have left unseen

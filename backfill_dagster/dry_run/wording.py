@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from backfill_dagster.engine.batches.rows import lane_sentence
 from backfill_dagster.status import Scope, counted
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def _sections(report: DryRunReport) -> list[tuple[str, list[_Line]]]:
         "How many rows?": _scope(report),
         "Does the walk use an index?": _index(report),
         "How long?": _duration(report),
+        "Which lane?": _lane(report),
         "What would change?": _samples(report),
         "Side effects": _side_effects(report),
         "Warnings": map(_Line, report.warnings),
@@ -100,6 +102,17 @@ def _duration(report: DryRunReport) -> Iterator[_Line]:
         yield _Line(f"It includes {span(duration.sleep_seconds)} of sleep between batches.")
     if calls := sum(effect.total for effect in report.side_effects):
         yield _Line(f"The side effects are not included. At 100 ms each they add {span(calls / 10)}.")
+
+
+def _lane(report: DryRunReport) -> Iterator[_Line]:
+    if lane := report.lane:
+        yield _Line(lane_sentence(lane.reason))
+        yield _Line(f"It sends about {lane.statements_per_row:.2g} statements for each row.")
+        if lane.name == "plain":
+            yield _Line(
+                "To be faster, avoid that. Or, where the order of rows does not matter, `batch.rows()` in a "
+                "BatchBackfill gives a plain unit of work for the whole batch."
+            )
 
 
 def _samples(report: DryRunReport) -> Iterator[_Line]:

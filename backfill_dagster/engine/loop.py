@@ -6,7 +6,7 @@ import time
 
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.engine.batch import Attempt, Committed, run_batch
-from backfill_dagster.engine.batches.rows import RowHandler
+from backfill_dagster.engine.batches.rows import RowHandler, lane_sentence
 from backfill_dagster.engine.effects import EffectBatches
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.engine.progress import Progress
@@ -85,7 +85,7 @@ class Loop:
         self._progress.committed(batch)
         handler = self._worker.user_code.handler
         if batch.rows and not self._effects and isinstance(handler, RowHandler):
-            self._pacer.say_once(handler.lane)
+            self._pacer.say_once(lane_sentence(handler.why_plain))
 
     def _after_effect(self, row: Committed) -> bool:
         self._pacer.committed(None, row.rows)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -85,10 +86,12 @@ def models(variant):
     registry.map_imperatively(node, nodes, properties=links, version_id_col=version)
     if variant == "event":
         sa.event.listen(node, "before_update", lambda _m, _c, row: setattr(row, "events", row.events + 1))
+    registry.configure()
     return dict(zip(names, classes, strict=True))
 
 
-MODELS = {variant: models(variant) for variant in ["plain", "version", "event"]}
+with warnings.catch_warnings(action="ignore", category=sa.exc.SAWarning):  # The variants share their tables.
+    MODELS = {variant: models(variant) for variant in ["plain", "version", "event"]}
 
 
 def seed(connection):

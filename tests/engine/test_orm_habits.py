@@ -12,15 +12,7 @@ from sqlalchemy import orm
 from backfill_dagster import BatchBackfill, EffectBackfill, Refused, RowBackfill, run_backfill
 from backfill_dagster.engine import leftovers
 from tests.support import engine_for
-from tests.support.items import BumpRows, Item, Items, Note, ask, items, notes
-
-
-def backfill(select, handler, kind=RowBackfill, **attributes):
-    return type(
-        "Test",
-        (kind,),
-        {"name": "test", "collection": lambda _: select, kind._handler: handler, **attributes},
-    )
+from tests.support.items import BumpRows, Item, Items, Note, ask, backfill, items, notes
 
 
 def run(url, *parts, **attributes):

@@ -94,6 +94,11 @@ class BumpBatches(BatchBackfill):
 BUMPS = [BumpObjects, BumpRows, BumpBatches]
 
 
+def backfill(select, handler, kind=RowBackfill, **attributes):
+    methods = {"collection": lambda _: select, kind._handler: handler}
+    return type("Test", (kind,), {"name": "test", **methods, **attributes})
+
+
 @contextmanager
 def target_of(cls, url, tenant=None, **options):
     deployment = Deployment(url, **options)

@@ -42,12 +42,6 @@ class RowHandler:
         self._independence: Independence | None = None
         self.why_plain: str | None = None
 
-    @property
-    def lane(self) -> str:
-        if self.why_plain:
-            return f"Rows take the plain lane, one at a time, because {self.why_plain}."
-        return "Rows take the fast lane, a batch at a time, because they are independent of each other."
-
     def handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
         """The window may end early, once `seconds` have passed."""
         deadline, connection = time.monotonic() + seconds, session.sentry.connection
@@ -62,6 +56,12 @@ class RowHandler:
             finally:
                 session.empty()
         return PlainLane(self._caller, self._catalog, self._writer, session, window).run(deadline)
+
+
+def lane_sentence(why_plain: str | None) -> str:
+    if why_plain:
+        return f"Rows take the plain lane, one at a time, because {why_plain}."
+    return "Rows take the fast lane, a batch at a time, because they are independent of each other."
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +140,8 @@ class PlainLane:
             self._roll_back(error)
             return False
         self._passed.append(_Passed(identity, key, row is not None, self._wrote))
+        if session.gave_connection:  # Releasing the savepoint shows at once whether the driver has committed.
+            self._save()
         return True
 
     def _handle(self, identity: KeyValue, row: Any) -> None:
