@@ -11,7 +11,7 @@ from backfill_dagster.database.health import MySQLThreadsRunning, PostgreSQLArch
 from backfill_dagster.engine.gates import require_done
 from backfill_dagster.errors import BackfillError, NotPerformed, Refused
 from backfill_dagster.events import Event, EventKind
-from backfill_dagster.ids import Ids
+from backfill_dagster.params.ids import Ids
 from backfill_dagster.settings import FreezeWindow
 from backfill_dagster.state.tables import include_name
 from backfill_dagster.status import Status, StopCode, Summary

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backfill_dagster.errors import InvalidBackfill, InvalidInput
-from backfill_dagster.ids import Ids
-from backfill_dagster.parameters import load, validate
+from backfill_dagster.params import load, validate
+from backfill_dagster.params.ids import Ids
 
 A, B = UUID("3f2b8c1e-9d4a-4b7e-8a21-0c5d6e7f8a9b"), UUID(int=7)
 

@@ -11,9 +11,9 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from backfill_dagster.errors import InvalidBackfill, InvalidInput
-from backfill_dagster.ids import Ids
-from backfill_dagster.parameter_fields import describe
-from backfill_dagster.parameters import id_lists, load, secret_values, validate
+from backfill_dagster.params import id_lists, load, secret_values, validate
+from backfill_dagster.params.fields import describe
+from backfill_dagster.params.ids import Ids
 
 
 class Level(enum.Enum):

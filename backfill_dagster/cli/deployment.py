@@ -65,7 +65,7 @@ def prune(hours: int) -> Report:
 @reports
 def doctor(name: str | None) -> Report:
     """Check connections, rights, keys, plans and replicas."""
-    from backfill_dagster.dry_run.doctor import examine
+    from backfill_dagster.doctor import examine
 
     location = Location()
     classes = [location.catalog.get(name)] if name is not None else list(location.catalog.backfills.values())

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from backfill_dagster.errors import InvalidInput
-from backfill_dagster.ids import MAX_TEXT_BYTES
+from backfill_dagster.params.ids import MAX_TEXT_BYTES
 from backfill_dagster.settings import GUARD_SETTINGS, LaunchSettings, checked
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from backfill_dagster import parameters
 from backfill_dagster.cli import flags
 from backfill_dagster.cli.jobs import Job, launch_all
 from backfill_dagster.cli.leftovers import chosen_failed_runs, refuse_keys_across_tenants
 from backfill_dagster.cli.location import Location
 from backfill_dagster.cli.reporting import Report, reports
+from backfill_dagster.params import validate
 from backfill_dagster.status import Status
 
 RESUMABLE = {Status.PAUSED, Status.FAILED, Status.INTERRUPTED}
@@ -42,7 +42,7 @@ def run(
     settings, params, location = flags.read_settings(given), flags.read_params(pairs), Location()
     targets = location.chosen(name, tenant, all_tenants)
     if not settings.get("resume"):  # once, and not for each tenant
-        parameters.validate(location.catalog.get(name).Params, params)
+        validate(location.catalog.get(name).Params, params)
     jobs = [Job(target, settings, params, queue=queue) for target in targets]
     return launch_all(location, jobs, several=all_tenants, yes=yes)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from backfill_dagster import parameter_fields
 from backfill_dagster.backfill import Backfill, description
 from backfill_dagster.cli import flags, text
 from backfill_dagster.cli.location import Location
@@ -15,6 +14,7 @@ from backfill_dagster.cli.reporting import Report, reports
 from backfill_dagster.engine import control, gates
 from backfill_dagster.engine.target import Target, all_targets, has_tenants, open_target
 from backfill_dagster.errors import Refused
+from backfill_dagster.params import describe
 from backfill_dagster.status import Status, Summary, counted
 
 STOPPABLE = {Status.RUNNING, Status.INTERRUPTED, Status.PAUSED, Status.FAILED}
@@ -51,7 +51,7 @@ def _entry(location: Location, cls: type[Backfill]) -> dict[str, Any]:
         "done": bool(summaries) and all(summary.done for summary in summaries),
         "has_tenants": has_tenants(cls),
         "cron": cls.cron,
-        "params": parameter_fields.describe(cls.Params),
+        "params": describe(cls.Params),
         "problem": problem or None,
     }
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from backfill_dagster.console.visit import Form
-from backfill_dagster.ids import as_text
-from backfill_dagster.parameter_fields import ParameterField
+from backfill_dagster.params.fields import ParameterField
+from backfill_dagster.params.ids import as_text
 
 
 @dataclass

@@ -19,7 +19,7 @@ from backfill_dagster.console.site import Site
 from backfill_dagster.console.visit import Form, Visit
 from backfill_dagster.database import faults
 from backfill_dagster.errors import BackfillError, InvalidInput, Unreachable
-from backfill_dagster.ids import MAX_TEXT_BYTES
+from backfill_dagster.params.ids import MAX_TEXT_BYTES
 
 Page = Callable[[Visit], Response]
 MAX_BODY_BYTES = MAX_TEXT_BYTES + 256 * 1024  # room for the other fields beside the largest upload

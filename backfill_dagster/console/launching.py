@@ -8,7 +8,6 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from backfill_dagster import parameter_fields, parameters
 from backfill_dagster.console import forms
 from backfill_dagster.console.visit import Visit
 from backfill_dagster.engine import control, queueing
@@ -16,6 +15,7 @@ from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import refuse_objections
 from backfill_dagster.engine.target import has_tenants
 from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.params import describe, validate
 from backfill_dagster.settings import LaunchSettings, checked
 from backfill_dagster.state import migrations, queue
 from backfill_dagster.status import SLICE_ENDS
@@ -29,12 +29,12 @@ class Draft:
 
     def __init__(self, visit: Visit) -> None:
         self.visit, self.target = visit, visit.target
-        fields = parameter_fields.describe(visit.backfill.Params)
+        fields = describe(visit.backfill.Params)
         offered = [field for field in fields if not (visit.is_operator and field.kind == "secret")]
         # Blank means the class's own value, which the model's default would hide.
         settings = [
             replace(field, label=SETTINGS[field.name], default=False if field.kind == "boolean" else None)
-            for field in parameter_fields.describe(LaunchSettings)
+            for field in describe(LaunchSettings)
             if field.name in SETTINGS and not visit.is_operator
         ]
         self.params = forms.read_boxes(offered, "param", visit.form)
@@ -44,7 +44,7 @@ class Draft:
 
     def is_valid(self) -> bool:
         try:
-            self.values = parameters.validate(self.target.cls.Params, forms.supplied(self.params)).values
+            self.values = validate(self.target.cls.Params, forms.supplied(self.params)).values
         except InvalidInput as error:
             self._blame(self.params, error)
         try:

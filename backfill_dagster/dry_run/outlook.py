@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from backfill_dagster import parameters
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.database import keys, windows
 from backfill_dagster.database.collection import Collection
@@ -17,6 +16,7 @@ from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import backfill_for, decide, refuse_changed_walk
 from backfill_dagster.engine.survey import read_collection, standing_objections, survey
 from backfill_dagster.errors import Refused
+from backfill_dagster.params import validate
 from backfill_dagster.policy.guards import RowCount
 from backfill_dagster.settings import LaunchSettings
 from backfill_dagster.state import runs, summaries
@@ -99,9 +99,9 @@ def _decide(launch: Launch) -> tuple[Start | Existing, list[str]]:
         run = runs.get(connection, str(stored.run_id))
         if stored.status is Status.CANCELLED or launch.choices.fresh:
             given = runs.stored_params(connection, run.id) if named else launch.params
-            return Start(parameters.validate(target.cls.Params, given)), refusals
+            return Start(validate(target.cls.Params, given)), refusals
         if not named:
-            start = Start(parameters.validate(target.cls.Params, launch.params))
+            start = Start(validate(target.cls.Params, launch.params))
             same = runs.latest(connection, target.scope, runs.same_parameters(start.given), runs.UNFINISHED)
             if same is None:
                 return start, refusals

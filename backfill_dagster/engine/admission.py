@@ -7,10 +7,9 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from backfill_dagster import parameters
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.errors import InvalidInput, Refused
-from backfill_dagster.parameters import Parameters
+from backfill_dagster.params import Parameters, validate
 from backfill_dagster.state import queue, runs, summaries, tables
 from backfill_dagster.state.runs import Run
 from backfill_dagster.status import CHAIN_GOES_ON, NEEDS_RESUME, Scope, Status, Summary
@@ -41,7 +40,7 @@ def admit(launch: Launch, connection: sa.Connection | None) -> Start | Existing:
             raise InvalidInput(f"`resume` uses the stored parameters of run {run.id}. Launch it without any.")
         return _continue(launch, connection, run)
 
-    given = parameters.validate(launch.target.cls.Params, launch.params)
+    given = validate(launch.target.cls.Params, launch.params)
     if connection is None:
         return Start(given)
     same = runs.latest(connection, scope, runs.same_parameters(given))
@@ -75,7 +74,7 @@ def _run_of_this_launch(launch: Launch, connection: sa.Connection) -> Run | None
 
 
 def _was_started_with(launch: Launch, connection: sa.Connection, run: Run) -> bool:
-    given = parameters.validate(launch.target.cls.Params, launch.params)
+    given = validate(launch.target.cls.Params, launch.params)
     same = runs.same_parameters(given)
     return runs.latest(connection, launch.target.scope, same, tables.runs.c.id == run.id) is not None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from backfill_dagster import parameters
 from backfill_dagster.engine.admission import Start
 from backfill_dagster.engine.journal import journal
 from backfill_dagster.engine.launch import Launch
@@ -12,6 +11,7 @@ from backfill_dagster.engine.plan import backfill_for, decide, refuse_objections
 from backfill_dagster.engine.survey import Objection, read_collection, standing_objections, survey
 from backfill_dagster.errors import Refused
 from backfill_dagster.events import EventKind
+from backfill_dagster.params import validate
 from backfill_dagster.policy.guards import RowCount
 from backfill_dagster.state import migrations, queue
 from backfill_dagster.state.queue import Action, Request
@@ -51,7 +51,7 @@ def enqueue(launch: Launch, action: Action = "run") -> Request:
             if earlier := queue.find(connection, launch.request_id):
                 return earlier
     uses_stored = action == "retry_failed" or launch.choices.resume
-    values = {} if uses_stored else parameters.validate(target.cls.Params, launch.params).values
+    values = {} if uses_stored else validate(target.cls.Params, launch.params).values
     wanted = {
         "params": {name: value for name, value in values.items() if name in launch.params},
         "settings": launch.choices.model_dump(mode="json", include=set(launch.overrides)),

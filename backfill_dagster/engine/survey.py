@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-from backfill_dagster import parameters
 from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database import counting
 from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.session import run_hook
 from backfill_dagster.engine.gates import unfinished_work
 from backfill_dagster.engine.target import Target, ask, refusing_errors, session_on
+from backfill_dagster.params import id_lists
 from backfill_dagster.policy import guards
 from backfill_dagster.policy.guards import RowCount
 from backfill_dagster.privacy import scrub
@@ -86,7 +86,7 @@ def survey(target: Target, backfill: Backfill, collection: Collection, settings:
     with refusing_errors(database, f"Counting the rows of {target.scope}", target.secrets):
         count = counting.count(database, collection, settings.count_timeout, settings.max_rows)
         with database.reading() as connection:
-            unmatched = counting.unmatched_ids(connection, collection, parameters.id_lists(backfill.params))
+            unmatched = counting.unmatched_ids(connection, collection, id_lists(backfill.params))
     reasons = [guards.frozen(settings.freeze_windows, now()), guards.over_ceiling(count, settings.max_rows)]
     return Survey(count, unmatched, [Objection(reason, forceable=True) for reason in reasons if reason])
 

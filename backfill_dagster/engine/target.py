@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from backfill_dagster import parameters
 from backfill_dagster.backfill import Backfill, check_class, overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import Database, Databases
@@ -20,6 +19,7 @@ from backfill_dagster.database.sentry import Sentry
 from backfill_dagster.database.session import BatchSession, batch_session, run_hook
 from backfill_dagster.errors import InvalidBackfill, InvalidInput, Refused
 from backfill_dagster.events import Event, Subscriber
+from backfill_dagster.params import load, secret_values
 from backfill_dagster.privacy import ScrubbedLog
 from backfill_dagster.settings import suggest
 from backfill_dagster.status import Scope
@@ -86,10 +86,8 @@ class Target:
     def instance(self, params: Mapping[str, Any] | None = None, *, need_secrets: bool = True) -> Backfill:
         backfill = self.cls()
         if params is not None:
-            backfill.params = parameters.load(self.cls.Params, params, need_secrets=need_secrets)
-            self.secrets += [
-                text for text in parameters.secret_values(backfill.params) if text not in self.secrets
-            ]
+            backfill.params = load(self.cls.Params, params, need_secrets=need_secrets)
+            self.secrets += [text for text in secret_values(backfill.params) if text not in self.secrets]
         backfill.tenant = self.tenant
         backfill.resources = _Resources(self.deployment.resources)
         backfill.log = ScrubbedLog(self.deployment.log, self.secrets)  # type: ignore[assignment]

@@ -10,11 +10,11 @@ from typing import Any, get_args
 import dagster as dg
 import pydantic
 
-from backfill_dagster import parameter_fields, parameters
 from backfill_dagster.backfill import Backfill, class_settings
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.orchestration import names
-from backfill_dagster.parameter_fields import ParameterField
+from backfill_dagster.params import describe, validate
+from backfill_dagster.params.fields import ParameterField
 from backfill_dagster.settings import GUARD_SETTINGS, LaunchSettings, checked
 
 OFFERED = {name: info for name, info in LaunchSettings.model_fields.items() if name not in GUARD_SETTINGS}
@@ -43,7 +43,7 @@ def launchpad_schema(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[s
         name: _field(_setting_type(name), info.description, name in prefilled, prefilled.get(name))
         for name, info in OFFERED.items()
     }
-    if described := parameter_fields.describe(cls.Params):
+    if described := describe(cls.Params):
         fields = {parameter.name: _parameter_field(cls, parameter) for parameter in described}
         listed = ", ".join(f"{p.name}{' (required)' * p.required}" for p in described)
         schema["params"] = dg.Field(fields, description=f"This backfill's own parameters: {listed}.")
@@ -67,7 +67,7 @@ def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[s
         if name in OFFERED and not (name in prefilled and value == prefilled[name])
     }
     params, supplied = {}, written.get("params") or {}
-    for parameter in parameter_fields.describe(cls.Params):
+    for parameter in describe(cls.Params):
         if parameter.name in supplied:
             value = supplied[parameter.name]
             value = f"env:{value['env']}" if parameter.kind == "secret" and value else value
@@ -94,10 +94,10 @@ def write(cls: type[Backfill], launch: LaunchConfig) -> dict[str, Any]:
     choices = checked(LaunchSettings, launch.settings, "for this launch")
     config = choices.model_dump(mode="json", include=set(launch.settings))
     if launch.params:
-        values = parameters.validate(cls.Params, launch.params).values
+        values = validate(cls.Params, launch.params).values
         config["params"] = {
             parameter.name: _configured(cls, parameter, values[parameter.name])
-            for parameter in parameter_fields.describe(cls.Params)
+            for parameter in describe(cls.Params)
             if parameter.name in launch.params
         }
     if launch.run_id:

@@ -8,10 +8,10 @@ import pkgutil
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
-from backfill_dagster import parameter_fields
 from backfill_dagster.backfill import KINDS, Backfill, check_class
 from backfill_dagster.errors import InvalidBackfill
 from backfill_dagster.orchestration import names
+from backfill_dagster.params import describe
 
 
 def collect(source: ModuleType | Iterable[type[Backfill]]) -> dict[str, type[Backfill]]:
@@ -21,7 +21,7 @@ def collect(source: ModuleType | Iterable[type[Backfill]]) -> dict[str, type[Bac
     classes: Iterable[type[Backfill]] = _search(source) if isinstance(source, ModuleType) else source
     for cls in classes:
         check_class(cls)
-        parameter_fields.describe(cls.Params)
+        describe(cls.Params)
         if (other := found.setdefault(cls.name, cls)) is not cls:
             raise InvalidBackfill(
                 f"{other.__module__}.{other.__name__} and {cls.__module__}.{cls.__name__} are both named "

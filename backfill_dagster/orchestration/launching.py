@@ -13,7 +13,7 @@ from typing import Any
 import dagster as dg
 import yaml
 
-from backfill_dagster import errors, parameters
+from backfill_dagster import errors
 from backfill_dagster.engine import control
 from backfill_dagster.engine.attempts import summary_of
 from backfill_dagster.engine.launch import Launch, local_user
@@ -26,6 +26,7 @@ from backfill_dagster.orchestration.config import LaunchConfig, RetryChoice
 from backfill_dagster.orchestration.endings import REFUSAL
 from backfill_dagster.orchestration.executor import is_parallel
 from backfill_dagster.orchestration.ops import REPORT
+from backfill_dagster.params import validate
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state import migrations, runs
 from backfill_dagster.status import Summary
@@ -62,7 +63,7 @@ def execute_job(
     run_id = overrides.pop("run_id", None)
     run_config = config.write(cls, LaunchConfig(params or {}, overrides, run_id, retry_failed)) | QUIET
     if not (run_id or retry_failed or overrides.get("resume")):
-        parameters.validate(cls.Params, params)
+        validate(cls.Params, params)
     with catalog.deployment() as deployment:
         target = open_target(cls, replace(deployment, subscribers=subscribers), tenant)
         tenant = target.scope.tenant or None

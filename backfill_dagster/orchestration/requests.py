@@ -7,12 +7,12 @@ from typing import Any
 
 import dagster as dg
 
-from backfill_dagster import parameters
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine.target import has_tenants
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.orchestration import config
 from backfill_dagster.orchestration.config import LaunchConfig
+from backfill_dagster.params import validate
 
 
 def run_request(
@@ -28,7 +28,7 @@ def run_request(
     if has_tenants(cls) == (tenant is None):
         raise InvalidInput(f"{cls.name} {'needs a `tenant`' if tenant is None else 'has no tenants'}.")
     if not settings.get("resume"):
-        parameters.validate(cls.Params, params)
+        validate(cls.Params, params)
     return request_for(cls, LaunchConfig(params or {}, settings), tenant, run_key, tags)
 
 

@@ -7,7 +7,6 @@ from zoneinfo import ZoneInfo
 
 import dagster as dg
 
-from backfill_dagster import parameter_fields
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
@@ -17,6 +16,7 @@ from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.orchestration.config import LaunchConfig
 from backfill_dagster.orchestration.requests import request_for
+from backfill_dagster.params import describe
 from backfill_dagster.policy.guards import frozen
 from backfill_dagster.state.columns import now
 from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary
@@ -28,7 +28,7 @@ WAITING = [dg.DagsterRunStatus.QUEUED, dg.DagsterRunStatus.STARTING]
 
 
 def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -> dg.ScheduleDefinition:
-    if required := [field.name for field in parameter_fields.describe(cls.Params) if field.required]:
+    if required := [field.name for field in describe(cls.Params) if field.required]:
         raise InvalidBackfill(f"{cls.name} has a `cron`, so its parameter {required[0]} needs a default.")
 
     def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.SkipReason | dg.RunRequest]:

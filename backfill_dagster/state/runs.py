@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.parameters import Parameters
+from backfill_dagster.params import Parameters
 from backfill_dagster.policy.guards import RowCount
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.tables import launches, parameters, runs, shards

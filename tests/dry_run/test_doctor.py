@@ -5,7 +5,7 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import run_backfill
-from backfill_dagster.dry_run.doctor import examine
+from backfill_dagster.doctor import examine
 from backfill_dagster.engine.target import Deployment
 from tests.dry_run.helpers import backfill, bump, dump
 from tests.support.items import BumpRows

@@ -13,7 +13,7 @@ from pydantic_core import core_schema
 from typing_extensions import TypeVar
 
 from backfill_dagster.errors import InvalidBackfill
-from backfill_dagster.id_text import entries, problem
+from backfill_dagster.params.id_text import entries, problem
 
 DEFAULT_CEILING = 100_000
 MAX_TEXT_BYTES = 10 * 1024 * 1024

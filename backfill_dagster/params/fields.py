@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from backfill_dagster.errors import InvalidBackfill
-from backfill_dagster.ids import DEFAULT_CEILING, Ids
+from backfill_dagster.params.ids import DEFAULT_CEILING, Ids
 
 JSON = Any
 Kind = Literal[

@@ -10,11 +10,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from backfill_dagster.ids import Ids
-from backfill_dagster.parameter_fields import (
+from backfill_dagster.params.fields import (
     JSON,
     as_json,
 )
+from backfill_dagster.params.ids import Ids
 
 
 def canonical_form(value: Any) -> JSON:

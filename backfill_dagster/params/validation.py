@@ -17,9 +17,8 @@ import pydantic
 from pydantic import BaseModel, SecretStr
 
 from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
-from backfill_dagster.ids import CEILINGS, Ids, as_text
-from backfill_dagster.parameter_digests import canonical_form, digest
-from backfill_dagster.parameter_fields import (
+from backfill_dagster.params.digests import canonical_form, digest
+from backfill_dagster.params.fields import (
     JSON,
     ParameterField,
     as_json,
@@ -28,6 +27,7 @@ from backfill_dagster.parameter_fields import (
     revealed,
     secret_names,
 )
+from backfill_dagster.params.ids import CEILINGS, Ids, as_text
 from backfill_dagster.privacy import scrub
 
 
