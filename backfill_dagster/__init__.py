@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from backfill_dagster.api import run_backfill
 from backfill_dagster.backfill import Batch, BatchBackfill, EffectBackfill, RowBackfill
 from backfill_dagster.database.health import MySQLThreadsRunning, PostgreSQLArchiveBacklog
-from backfill_dagster.engine.gates import require_done
+from backfill_dagster.engine.dependencies import require_done
 from backfill_dagster.errors import BackfillError, NotPerformed, Refused
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.params.ids import Ids
 from backfill_dagster.settings import FreezeWindow
-from backfill_dagster.state.tables import include_name
+from backfill_dagster.state.store import include_name
 from backfill_dagster.status import Status, StopCode, Summary
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,10 +13,11 @@ from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.engine import leftovers
 from backfill_dagster.engine.execute import execute
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.signals import stop_signals
+from backfill_dagster.engine.signals import pass_on, stop_signals
 from backfill_dagster.engine.target import Deployment, LagSource, open_target
 from backfill_dagster.errors import BackfillError, InvalidInput
 from backfill_dagster.events import Subscriber
+from backfill_dagster.spec import Action, LaunchSpec
 from backfill_dagster.status import Summary
 
 
@@ -36,7 +37,8 @@ def run_backfill(
     """Launch a backfill and return its run's summary.
 
     A launch that is not green raises a `BackfillError` with `.summary`, or returns the summary under
-    `raise_on_error=False`. A refusal always raises.
+    `raise_on_error=False`. A refusal always raises. Ctrl-C or SIGTERM pauses the run after the batch in
+    flight. One that comes too late for that, or during a dry run, is delivered to the caller afterwards.
     """
     deployment = Deployment(
         url,
@@ -45,23 +47,23 @@ def run_backfill(
         subscribers=subscribers,
     )
     check_class(cls)
-    with (
-        deployment.databases,
-        stop_signals() as interruption,
-        _set_up(cls, resources or {}) as deployment.resources,
-    ):
-        launch = Launch(
-            open_target(cls, deployment, tenant), params or {}, settings, interruption=interruption
-        )
-        if launch.choices.dry_run:
+    spec, summary = LaunchSpec(params or {}, settings), None
+    with ExitStack() as stack:
+        # This comes first so that it runs last, when the caller's own signal handlers are back.
+        stack.callback(lambda: pass_on(interruption(), summary.stop_code if summary else None))
+        interruption = stack.enter_context(stop_signals())
+        stack.enter_context(deployment.databases)
+        deployment.resources = stack.enter_context(_set_up(cls, resources or {}))
+        launch = Launch(open_target(cls, deployment, tenant), spec, interruption=interruption)
+        if spec.action is Action.DRY_RUN:
             from backfill_dagster.dry_run import dry_run  # slow to import, and seldom needed
 
             return dry_run(launch)
         summary = execute(launch)
         if raise_on_error and not summary.green:
             rows = leftovers.listed_rows(launch.target, in_doubt=not summary.failed, limit=1)
-            examples = [f"Row {row.key}: {row.error}" for row in rows]
-            raise BackfillError(" ".join([summary.sentence(), *examples]), summary)
+            examples = [f"Row {row.key}: {row.error.rstrip('.')}." for row in rows]
+            raise BackfillError(" ".join([summary.facts(), *examples]), summary, advice=summary.advice())
     return summary
 
 

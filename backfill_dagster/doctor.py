@@ -18,13 +18,13 @@ from backfill_dagster.database.index_check import SMALL, check_index
 from backfill_dagster.dry_run.sealed import sealed, sealed_deployment
 from backfill_dagster.dry_run.side_effects import SideEffects
 from backfill_dagster.engine.pacing import replicas_of, throttle_settings
-from backfill_dagster.engine.survey import read_collection
-from backfill_dagster.engine.target import Deployment, Target, all_targets
+from backfill_dagster.engine.target import Deployment, Target, all_targets, read_collection
 from backfill_dagster.errors import BackfillError, InvalidInput
 from backfill_dagster.privacy import scrub
 from backfill_dagster.settings import ThrottleSettings
-from backfill_dagster.state import migrations, tables
-from backfill_dagster.state.replica_lag import READ_LIMITS
+from backfill_dagster.state import migrations
+from backfill_dagster.state.replica_lag import READ_LIMITS, committed_sequence
+from backfill_dagster.state.store import Store, empty_writes
 
 Level = Literal["ok", "warning", "problem"]
 Verdicts = Iterator[tuple[Level, str]]
@@ -86,8 +86,8 @@ def _connection(deployment: Deployment) -> Verdicts:
 
 
 def _state(database: Database) -> Verdicts:
-    with database.reading(LIMITS) as connection:
-        version = migrations.stored_version(database, connection)
+    with Store(database).reading(LIMITS) as state:
+        version = state.version
     if version < migrations.VERSION:
         found = (
             f"They are at version {version} of {migrations.VERSION}" if version else "They do not exist yet"
@@ -95,18 +95,10 @@ def _state(database: Database) -> Verdicts:
         advice = "The first run sets them up if this role may. To be sure, run `backfill migrate` now."
         yield "warning", f"{found}. {advice}"
         return
-    for table in tables.runs.metadata.tables.values():
-        if table is not tables.schema_version:
-            column = next(iter(table.columns))
-            nothing = sa.select(*table.columns).where(sa.false())
-            for statement in (
-                table.insert().from_select(list(table.columns), nothing),
-                table.update().values({column: column}).where(sa.false()),
-                table.delete().where(sa.false()),
-            ):
-                if refusal := _refusal_of(database, statement):
-                    yield "problem", f"This role cannot write to {table.name}: {refusal}. Grant it the right."
-                    return
+    for table, statement in empty_writes():
+        if refusal := _refusal_of(database, statement):
+            yield "problem", f"This role cannot write to {table}: {refusal}. Grant it the right."
+            return
     yield "ok", f"They are at version {version}, and this role may write to them."
 
 
@@ -140,7 +132,7 @@ def _backfill(real: Target) -> Verdicts:
         try:
             backfill = target.instance({})
         except InvalidInput:
-            command = target.scope.command("run", "--dry-run")
+            command = f"`backfill run {target.scope.name} --dry-run`"
             verdicts = [
                 ("warning", f"It needs parameters. To check its key and plan, give them to {command}.")
             ]
@@ -207,8 +199,7 @@ def _replica(primary: Database, replica: Database) -> tuple[Level, str]:
     with replica.reading(READ_LIMITS) as connection:
         if replica.dialect.promoted(connection):
             return "warning", f"Replica {replica} is not following a primary, so a run would not wait for it."
-        if sa.inspect(connection).has_table(tables.shards.name, replica.schema):
-            connection.execute(sa.select(tables.shards.c.sequence).limit(1))  # what a run reads back
+        committed_sequence(replica, connection, "", 0)  # a run must be allowed to read this
         lag = 0.0
         while (reached := replica_position.has_reached(connection, written)) is False:
             if (lag := time.monotonic() - started) > CATCH_UP_SECONDS:

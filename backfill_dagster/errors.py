@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Self
 
-if TYPE_CHECKING:
-    from backfill_dagster.status import Summary
+from backfill_dagster.advice import Advice, Wording, advised, for_terminal
+from backfill_dagster.status import Summary
 
 
 class BackfillError(Exception):
     """The base of all our errors. `summary` is set where there is a run to describe."""
 
-    def __init__(self, message: str, summary: Summary | None = None) -> None:
-        super().__init__(message)
-        self.summary = summary
+    def __init__(self, facts: str, summary: Summary | None = None, *, advice: Sequence[Advice] = ()) -> None:
+        super().__init__(facts)
+        self.facts, self.summary, self.advice = facts, summary, advice
+
+    @classmethod
+    def about(cls, summary: Summary) -> Self:
+        """The error that says where a run stands."""
+        return cls(summary.facts(), summary=summary, advice=summary.advice())
+
+    def worded(self, wording: Wording) -> str:
+        return advised(self.facts, self.advice, wording)
+
+    def __str__(self) -> str:
+        return self.worded(for_terminal)
 
 
 class Refused(BackfillError):
@@ -23,8 +35,10 @@ class Refused(BackfillError):
 class InvalidInput(Refused):
     """A name, setting or parameter is wrong. `fields` maps each bad field to its problem."""
 
-    def __init__(self, message: str, fields: dict[str, str] | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, facts: str, fields: dict[str, str] | None = None, *, advice: Sequence[Advice] = ()
+    ) -> None:
+        super().__init__(facts, advice=advice)
         self.fields = fields or {}
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+from backfill_dagster.advice import Advice
+
 
 class EventKind(StrEnum):
     STARTED = "started"
     RESUMED = "resumed"
+    INTERRUPTED = "interrupted"  # a worker was found dead
     THROTTLE = "throttle"
     REQUESTED = "requested"  # a person asked for something: a stop, a queued run, housekeeping
     PAUSED = "paused"
@@ -37,6 +40,7 @@ class Event:
     actor: str | None = None
     at: datetime = field(default_factory=lambda: datetime.now(UTC))
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    advice: Sequence[Advice] = ()  # announced, never stored: it is out of date by the time history is read
 
 
 Subscriber = Callable[[Event], None]

@@ -1,14 +1,15 @@
-"""The statuses of a run, the legal changes between them, and the summary that describes one."""
+"""The statuses of a run, what each status and stop code allows, and the summary that describes a run."""
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from enum import StrEnum
+from enum import IntEnum, StrEnum, auto
 from typing import Any
 
 import pydantic
+
+from backfill_dagster.advice import Advice, NextStep, Wording, advised, for_terminal
 
 
 class Status(StrEnum):
@@ -20,14 +21,9 @@ class Status(StrEnum):
     COMPLETED = "completed"
     CANCELLED = "cancelled"
 
-
-LEGAL_CHANGES: dict[Status, set[Status]] = {
-    Status.RUNNING: {Status.RUNNING, Status.PAUSED, Status.FAILED, Status.COMPLETED, Status.CANCELLED},
-    Status.PAUSED: {Status.RUNNING, Status.PAUSED, Status.CANCELLED},
-    Status.FAILED: {Status.RUNNING, Status.PAUSED, Status.CANCELLED},
-    Status.COMPLETED: set(),
-    Status.CANCELLED: set(),
-}
+    @property
+    def rule(self) -> StatusRule:
+        return _STATUS_RULES[self]
 
 
 class StopCode(StrEnum):
@@ -46,18 +42,75 @@ class StopCode(StrEnum):
     CANCELLED = "cancelled"
 
     @property
+    def rule(self) -> StopRule:
+        return _STOP_RULES[self]
+
+    @property
     def status(self) -> Status:
-        return {StopCode.ERROR: Status.FAILED, StopCode.CANCELLED: Status.CANCELLED}.get(self, Status.PAUSED)
+        return self.rule.status
 
     def outranks(self, other: StopCode | None) -> bool:
         order = list(StopCode)
         return other is None or order.index(self) > order.index(other)
 
 
-SLICE_ENDS = {StopCode.MAX_BATCHES, StopCode.MAX_SECONDS}
-CHAIN_GOES_ON = {*SLICE_ENDS, StopCode.SIGTERM}
-AUTOMATIC_PAUSES = {StopCode.THROTTLE, StopCode.LOCK_TIMEOUT, StopCode.BREAKER}
-NEEDS_RESUME = {StopCode.PAUSED, StopCode.BREAKER}
+class Launcher(IntEnum):
+    """Who asks for a run to go on. Each may continue every run that those before it may."""
+
+    OPERATOR = auto()
+    AUTOMATIC = auto()  # the sensor, or a retry by Dagster
+    SCHEDULE = auto()
+    PERSON = auto()
+    PERSON_WITH_RESUME = auto()
+    NOBODY = auto()
+
+
+@dataclass(frozen=True)
+class StatusRule:
+    becomes: tuple[Status, ...] = ()  # the statuses that may be stored next
+    resumable: bool = False
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the run can be paused or cancelled, and keeps a run with other parameters out."""
+        return bool(self.becomes)
+
+
+@dataclass(frozen=True)
+class StopRule:
+    status: Status
+    continued_by: Launcher
+    green: bool = False  # the launch did what it was asked to
+    paused_itself: bool = False
+
+
+_STOPPED = (Status.RUNNING, Status.PAUSED, Status.CANCELLED)
+_STATUS_RULES = {
+    Status.NOT_STARTED: StatusRule(),
+    Status.RUNNING: StatusRule((*_STOPPED, Status.FAILED, Status.COMPLETED)),
+    Status.INTERRUPTED: StatusRule((*_STOPPED, Status.FAILED), resumable=True),
+    Status.PAUSED: StatusRule(_STOPPED, resumable=True),
+    Status.FAILED: StatusRule(_STOPPED, resumable=True),
+    Status.COMPLETED: StatusRule(),
+    Status.CANCELLED: StatusRule(),
+}
+_STOP_RULES = {
+    StopCode.MAX_BATCHES: StopRule(Status.PAUSED, Launcher.OPERATOR, green=True),
+    StopCode.MAX_SECONDS: StopRule(Status.PAUSED, Launcher.OPERATOR, green=True),
+    StopCode.SIGTERM: StopRule(Status.PAUSED, Launcher.AUTOMATIC),
+    StopCode.LOCK_TIMEOUT: StopRule(Status.PAUSED, Launcher.SCHEDULE, paused_itself=True),
+    StopCode.THROTTLE: StopRule(Status.PAUSED, Launcher.SCHEDULE, paused_itself=True),
+    StopCode.CTRL_C: StopRule(Status.PAUSED, Launcher.PERSON),
+    StopCode.TERMINATED: StopRule(Status.PAUSED, Launcher.PERSON),
+    StopCode.ERROR: StopRule(Status.FAILED, Launcher.PERSON),
+    StopCode.BREAKER: StopRule(Status.PAUSED, Launcher.PERSON_WITH_RESUME, paused_itself=True),
+    StopCode.PAUSED: StopRule(Status.PAUSED, Launcher.PERSON_WITH_RESUME),
+    StopCode.CANCELLED: StopRule(Status.CANCELLED, Launcher.NOBODY),
+}
+
+
+def may_continue(launcher: Launcher, stopped_for: StopCode | None) -> bool:
+    return stopped_for is None or launcher >= stopped_for.rule.continued_by
 
 
 @dataclass(frozen=True)
@@ -77,10 +130,8 @@ class Scope:
     def __str__(self) -> str:
         return f"{self.name} (tenant {self.tenant})" if self.tenant else self.name
 
-    def command(self, verb: str, flags: str = "") -> str:
-        """The command line that a message offers as the next step."""
-        tenant = f"--tenant {shlex.quote(self.tenant)}" if self.tenant else ""
-        return "`" + " ".join(filter(None, ["backfill", verb, self.name, tenant, flags])) + "`"
+    def advice(self, step: NextStep) -> Advice:
+        return Advice(step, self.name, self.tenant)
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
@@ -127,6 +178,10 @@ class Summary(pydantic.BaseModel, frozen=True):
     problem: str | None = None  # why the state could not be read
     dry_run: Any = None  # the report, where the launch was a dry run
 
+    @classmethod
+    def not_started(cls, scope: Scope, problem: str | None = None) -> Summary:
+        return cls(name=scope.name, tenant=scope.tenant or None, problem=problem)
+
     @property
     def scope(self) -> Scope:
         return Scope(self.name, self.tenant or "")
@@ -137,7 +192,7 @@ class Summary(pydantic.BaseModel, frozen=True):
 
     @property
     def green(self) -> bool:
-        return self.done or self.dry_run is not None or self.stop_code in SLICE_ENDS
+        return self.done or self.dry_run is not None or bool(self.stop_code and self.stop_code.rule.green)
 
     @property
     def handled(self) -> int:
@@ -153,8 +208,11 @@ class Summary(pydantic.BaseModel, frozen=True):
             ]
         return ", ".join([*parts, f"{self.failed:,} failed"])
 
-    def sentence(self) -> str:
+    def sentence(self, wording: Wording = for_terminal) -> str:
         """Where the run stands, and the next step if there is one."""
+        return advised(self.facts(), self.advice(), wording)
+
+    def facts(self) -> str:
         scope, counts = self.scope, f"{self.processed:,} processed, {self.changed:,} changed"
         if self.problem:
             return f"{scope}: {self.problem}"
@@ -162,16 +220,25 @@ class Summary(pydantic.BaseModel, frozen=True):
             return f"{scope} has not run yet."
         if self.done:
             return f"{scope} is done: {counts}."
-        parts = [f"{scope} is {self.status}: {counts}.", self.stop_reason, self.verify_problem]
-        if self.status is Status.COMPLETED and not (self.left_over or self.verify_problem):
-            parts.append(f"It has yet to be verified, by {scope.command('resume')}.")
-        if self.failed:
-            parts.append(
-                f"{self.failed:,} failed: list them with {scope.command('failed')}, "
-                f"then use {scope.command('retry-failed')}."
-            )
-        if self.in_doubt:
-            parts.append(f"{self.in_doubt:,} in doubt: settle them with {scope.command('doubts')}.")
-        if self.status in {Status.PAUSED, Status.FAILED, Status.INTERRUPTED} and not self.queued:
-            parts.append(f"Continue it with {scope.command('resume')}.")
+        parts = [
+            f"{scope} is {self.status}: {counts}.",
+            self.stop_reason,
+            self.verify_problem,
+            "It has yet to be verified." if self._awaits_verify else None,
+            f"{self.failed:,} failed." if self.failed else None,
+            f"{self.in_doubt:,} in doubt." if self.in_doubt else None,
+        ]
         return " ".join(filter(None, parts))
+
+    def advice(self) -> list[Advice]:
+        steps = {
+            NextStep.VERIFY: self._awaits_verify,
+            NextStep.RETRY_FAILED_ROWS: self.failed,
+            NextStep.SETTLE_DOUBTS: self.in_doubt,
+            NextStep.RESUME: self.status.rule.resumable and not self.queued,
+        }
+        return [] if self.problem else [self.scope.advice(step) for step, due in steps.items() if due]
+
+    @property
+    def _awaits_verify(self) -> bool:
+        return self.status is Status.COMPLETED and not (self.done or self.left_over or self.verify_problem)

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from backfill_dagster.api import run_backfill
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine.target import Deployment, open_target
-from backfill_dagster.state.tables import include_name
-from backfill_dagster.status import SLICE_ENDS, Summary
+from backfill_dagster.state.store import include_name
+from backfill_dagster.status import Summary
 
 COUNTERS = {"status", "done", "processed", "changed", "failed", "skipped", "in_doubt"}
 
@@ -39,7 +39,7 @@ def assert_resumable(
         raise AssertionError(f"There was nothing to interrupt. Give {cls.name} more than {batch_size} rows.")
 
     summary = run_backfill(cls, url := new_database(), max_batches=1, **options)
-    while summary.stop_code in SLICE_ENDS:
+    while summary.stop_code and summary.stop_code.rule.green:
         summary = run_backfill(cls, url, max_batches=1, **options)
 
     found = _contents(cls, url, options.get("tenant"), ignore)

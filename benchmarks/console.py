@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from backfill_dagster import DatabaseResource, build_definitions, run_backfill
 from backfill_dagster.console import Person, board, create_console
-from backfill_dagster.state import failures, tables, tally
+from backfill_dagster.state import failures, tables
 from benchmarks.data import Bench
 from tests.console import tasks
 from tests.console.pages import Client, serving
@@ -42,7 +42,8 @@ def fill(url: str) -> None:
             failed = [
                 failures.Failure((key,), "ValueError: no", "x" * 300) for key in range(start, start + 1_000)
             ]
-            tally.adjust(connection, run_id, failures.record(connection, run_id, failed))
+            failures.record(connection, run_id, failed)
+        connection.execute(tables.shards.update().filter_by(run_id=run_id).values(failed=FAILED))
     table.execute("ANALYZE TABLE backfill_failures, backfill_runs" if url.startswith("mysql") else "ANALYZE")
     table.engine.dispose()
 

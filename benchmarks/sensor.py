@@ -11,10 +11,9 @@ from pathlib import Path
 import dagster as dg
 
 from backfill_dagster import DatabaseResource, build_definitions
-from backfill_dagster.engine.journal import journal
 from backfill_dagster.engine.target import Deployment, all_targets
 from backfill_dagster.events import EventKind
-from backfill_dagster.state import migrations, queue
+from backfill_dagster.spec import LaunchSpec
 from benchmarks import jobs
 from benchmarks.data import Bench
 
@@ -46,7 +45,7 @@ def sensor(bench: Bench, _repeats: int) -> Iterator[str]:
 
             bench.clear()
             deployment = Deployment(bench.url)
-            migrations.migrate(deployment.database)
+            deployment.store_of(deployment.database).migrate()
             for tenant in TENANTS:
                 shutil.copy(bench.url.removeprefix("sqlite:///"), Path(folder) / tenant)
             yield f"a database each: {serve_everyone(ByDatabase, bench.url)}"
@@ -56,18 +55,9 @@ def serve_everyone(cls: type[ByColumn], url: str) -> str:
     deployment = Deployment(url)
     with deployment.databases:
         for target in all_targets(cls, deployment):
-            migrations.migrate(target.database)
-            with journal(target) as entries:
-                entries.say(EventKind.REQUESTED, None, "Queued.")
-                queue.add(
-                    entries.connection,
-                    target.scope,
-                    "run",
-                    params={},
-                    settings={},
-                    requested_by="test",
-                    automatic=False,
-                )
+            with target.transaction() as state:
+                state.record_event(EventKind.REQUESTED, None, "Queued.")
+                state.queue.add(target.scope, LaunchSpec(), "test", automatic=False)
     repository = build_definitions([cls], database=DatabaseResource(url=url)).get_repository_def()
     ticks, launched, cursor = [], set(), None
     with dg.instance_for_test({"telemetry": {"enabled": False}}) as instance:

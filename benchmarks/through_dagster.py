@@ -16,7 +16,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from backfill_dagster.database.connect import Databases
-from backfill_dagster.state import migrations
+from backfill_dagster.state.store import Store
 from benchmarks import jobs
 from benchmarks.data import Bench, users
 from benchmarks.timing import product, timed
@@ -59,7 +59,7 @@ def dagster(bench: Bench, repeats: int) -> Iterator[str]:
                 bench.fill_users(rows)
                 if name != "small":  # which alone pays for creating the state tables
                     with Databases() as databases:
-                        migrations.migrate(databases.get(bench.url))
+                        Store(databases.get(bench.url)).migrate()
                 found[name].append(wall_time(command, variables))
                 bench.expect_changed(rows)
             bench.fill_users(1_000_000)

@@ -10,7 +10,7 @@ from backfill_dagster.cli.reporting import Report, explaining_errors, reports
 from backfill_dagster.console import serve
 from backfill_dagster.database.connect import dialect_for
 from backfill_dagster.engine import control
-from backfill_dagster.errors import Refused
+from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.state import migrations
 from backfill_dagster.status import counted
 
@@ -20,22 +20,31 @@ CENTURY_HOURS = 100 * 365 * 24
 
 @click.command()
 @click.option("--sql", is_flag=True, help="Print the statements, without connecting, for someone to apply.")
+@click.option(
+    "--since",
+    type=click.IntRange(0, migrations.VERSION),
+    default=0,
+    metavar="VERSION",
+    help="With --sql: the version that the tables have now. Default: there are none.",
+)
 @reports
-def migrate(sql: bool) -> Report:
+def migrate(sql: bool, since: int) -> Report:
     """Create or upgrade the state tables."""
     location = Location()
+    if since and not sql:
+        raise InvalidInput("--since goes with --sql. Without both, the tables' own version is used.")
     if sql:
-        script = migrations.as_sql(dialect_for(location.deployment.url))
+        script = migrations.as_sql(dialect_for(location.deployment.url), since)
         return Report({"sql": script}, script.rstrip())
-    groups = control.by_database(location.matching(None, None)) or {location.deployment.database: []}
-    results = []
-    for database, targets in groups.items():
+    deployment, results = location.deployment, []
+    groups = control.by_store(location.matching(None, None)) or {deployment.store_of(deployment.database): []}
+    for store, targets in groups.items():
         try:
-            if isinstance(database, Refused):
-                raise database
-            results.append({"database": str(database), "applied": migrations.migrate(database)})
+            if isinstance(store, Refused):
+                raise store
+            results.append({"database": str(store.database), "applied": store.migrate()})
         except Refused as refusal:
-            location.leave_out(targets[0].scope if targets else database, refusal)
+            location.leave_out(targets[0].scope if targets else deployment.database, refusal)
     shown = (
         f"{result['database']} is {'now' if result['applied'] else 'already'} up to date."
         for result in results

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import click
 
-from backfill_dagster.cli import flags
-from backfill_dagster.cli.jobs import Job, launch_all
+from backfill_dagster.advice import NextStep, advised
+from backfill_dagster.cli import flags, progress, text
 from backfill_dagster.cli.leftovers import chosen_failed_runs, refuse_keys_across_tenants
 from backfill_dagster.cli.location import Location
 from backfill_dagster.cli.reporting import Report, reports
+from backfill_dagster.engine import control
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.signals import STOPS
+from backfill_dagster.engine.target import Target
+from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.params import validate
-from backfill_dagster.status import Status
-
-RESUMABLE = {Status.PAUSED, Status.FAILED, Status.INTERRUPTED}
+from backfill_dagster.spec import Action, LaunchSpec
+from backfill_dagster.status import Summary
 
 
 @click.command()
@@ -43,8 +52,8 @@ def run(
     targets = location.chosen(name, tenant, all_tenants)
     if not settings.get("resume"):  # once, and not for each tenant
         validate(location.catalog.get(name).Params, params)
-    jobs = [Job(target, settings, params, queue=queue) for target in targets]
-    return launch_all(location, jobs, several=all_tenants, yes=yes)
+    launches = [Launch(target, LaunchSpec(params, settings)) for target in targets]
+    return _launch_all(location, launches, several=all_tenants, yes=yes, queue=queue)
 
 
 @click.command()
@@ -60,9 +69,9 @@ def resume(name: str, tenant: str | None, all_tenants: bool, queue: bool, yes: b
     settings, location = flags.read_settings(given) | {"resume": True}, Location()
     targets = location.chosen(name, tenant, all_tenants)
     if all_tenants:
-        targets = location.narrowed(targets, lambda summary: summary.status in RESUMABLE)
-    jobs = [Job(target, settings, queue=queue) for target in targets]
-    return launch_all(location, jobs, several=all_tenants, yes=yes)
+        targets = location.narrowed(targets, lambda summary: summary.status.rule.resumable)
+    launches = [Launch(target, LaunchSpec(settings=settings)) for target in targets]
+    return _launch_all(location, launches, several=all_tenants, yes=yes, queue=queue)
 
 
 @click.command()
@@ -75,11 +84,11 @@ def resume(name: str, tenant: str | None, all_tenants: bool, queue: bool, yes: b
 def retry(run_id: str | None, everything: bool, tenant: str | None, yes: bool, **given: Any) -> Report:
     """Continue a run that is out of attempts."""
     settings, location = flags.read_settings(given), Location()
-    jobs = [
-        Job(target, settings | {"run_id": summary.run_id})
+    launches = [
+        Launch(target, LaunchSpec(settings=settings, run_id=summary.run_id))
         for target, summary in chosen_failed_runs(location, run_id, everything, tenant)
     ]
-    return launch_all(location, jobs, several=everything, yes=yes)
+    return _launch_all(location, launches, several=everything, yes=yes)
 
 
 @click.command("retry-failed")
@@ -106,5 +115,97 @@ def retry_failed(
     targets = location.chosen(name, tenant, all_tenants)
     if all_tenants:
         targets = location.having_failed_rows(targets)
-    jobs = [Job(target, settings, retry=(keys, limit)) for target in targets]
-    return launch_all(location, jobs, several=all_tenants, yes=yes)
+    spec = LaunchSpec(settings=settings, retry_failed=True, retry_keys=keys, retry_limit=limit)
+    launches = [Launch(target, spec) for target in targets]
+    return _launch_all(location, launches, several=all_tenants, yes=yes)
+
+
+def _launch_all(
+    location: Location, launches: Sequence[Launch], *, several: bool, yes: bool, queue: bool = False
+) -> Report:
+    if not yes and any(launch.spec.action is not Action.DRY_RUN for launch in launches):
+        _confirm_production(location, launches)
+    carry_out = _enqueue if queue else partial(_execute, location)
+    summaries = _launch_each(launches, carry_out) if several else [carry_out(launches[0])]
+    outcomes = [_outcome(summary, queued=queue) for summary in summaries]
+    return Report(
+        summaries if several else summaries[0],
+        "\n".join(sentence for sentence, _ in outcomes).rstrip() or "There is nothing to launch.",
+        all(green for _, green in outcomes) and not location.problems,
+    )
+
+
+def _enqueue(launch: Launch) -> Summary:
+    queued = f"Request {control.enqueue(launch).id} is queued for Dagster's daemon."
+    return control.status(launch.target).model_copy(update={"queued": queued})
+
+
+def _execute(location: Location, launch: Launch) -> Summary:
+    from backfill_dagster.orchestration.execute import execute_job
+
+    scope, spec, before, rows_to_retry = launch.target.scope, launch.spec, control.status(launch.target), None
+    if spec.retry_failed:
+        rows_to_retry = min(len(spec.retry_keys) or before.failed, spec.retry_limit or sys.maxsize)
+    with progress.display(before, rows_to_retry) as subscriber:
+        tenant = scope.tenant or None
+        return execute_job(
+            location.catalog, scope.name, spec, tenant=tenant, actor=launch.actor, subscribers=[subscriber]
+        )
+
+
+def _launch_each(launches: Sequence[Launch], carry_out: Callable[[Launch], Summary]) -> list[Summary]:
+    """One launch's refusal stops no other. It becomes the `problem` of that launch's summary."""
+    summaries: dict[Target, Summary] = {}
+    problems: dict[Target, str] = {}
+    with _noticing_signals() as signalled:
+        for launch in launches:
+            try:
+                if signalled():
+                    raise Refused("Not launched, because the command was interrupted.")
+                summaries[launch.target] = carry_out(launch)
+            except BackfillError as error:
+                problems[launch.target] = str(error)
+            except KeyboardInterrupt:
+                problems[launch.target] = "Interrupted. Launch it again to continue."
+    for target, standing in zip(problems, control.statuses(list(problems)), strict=True):
+        summaries[target] = standing.model_copy(update={"problem": problems[target]})
+    return [summaries[launch.target] for launch in launches]
+
+
+@contextmanager
+def _noticing_signals() -> Iterator[Callable[[], bool]]:
+    """Whether Ctrl-C or SIGTERM came. Dagster swaps the handlers, but a wakeup socket hears all."""
+    reader, writer = socket.socketpair()
+    heard: set[int] = set()
+
+    def signalled() -> bool:
+        with suppress(BlockingIOError):
+            heard.update(reader.recv(1 << 20))
+        return not heard.isdisjoint(STOPS)
+
+    with reader, writer:
+        reader.setblocking(False)
+        writer.setblocking(False)
+        previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield signalled
+        finally:
+            signal.set_wakeup_fd(previous)
+
+
+def _outcome(summary: Summary, *, queued: bool) -> tuple[str, bool]:
+    if summary.dry_run is not None:
+        return text.paragraph(summary.dry_run.text()) + "\n", True
+    if queued and not summary.problem:
+        follow = [summary.scope.advice(NextStep.SEE_STATUS)]
+        return text.line(advised(f"{summary.scope}: {summary.queued}", follow)), True
+    return text.line(summary.sentence()), summary.green and not summary.problem
+
+
+def _confirm_production(location: Location, launches: Sequence[Launch]) -> None:
+    if location.deployment.production and sys.stdin.isatty():
+        first = launches[0].target
+        what = first.scope if len(launches) == 1 else f"{len(launches):,} runs"
+        database = first.database if len(launches) == 1 else location.deployment.database
+        if not click.confirm(text.line(f"{database} is marked as production. Launch {what}?"), err=True):
+            raise Refused("Not confirmed, so nothing was launched.")

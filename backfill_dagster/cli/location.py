@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from backfill_dagster.cli import text
-from backfill_dagster.cli.loading import load_definitions
+from backfill_dagster.cli.workspace import load_definitions
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.launch import local_user
 from backfill_dagster.engine.target import Deployment, Target, all_targets, has_tenants, open_target

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, ProgressColumn, Task
 from rich.table import Column
 from rich.text import Text
 
+from backfill_dagster.advice import advised
 from backfill_dagster.cli import text
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.status import Summary
@@ -32,7 +33,8 @@ class Lines:
             if self._failed_rows > FAILED_ROWS_SHOWN:
                 return
         if event.kind is not EventKind.BATCH and event.kind not in _SAID_BY_THE_REPORT:
-            self.say(text.line(f"{event.tenant}: {event.message}" if event.tenant else event.message))
+            sentence = advised(event.message, event.advice)
+            self.say(text.line(f"{event.tenant}: {sentence}" if event.tenant else sentence))
 
     def say(self, sentence: str) -> None:
         click.echo(sentence, err=True)

@@ -11,13 +11,12 @@ from backfill_dagster.backfill import Backfill, description
 from backfill_dagster.cli import flags, text
 from backfill_dagster.cli.location import Location
 from backfill_dagster.cli.reporting import Report, reports
-from backfill_dagster.engine import control, gates
+from backfill_dagster.engine import control, dependencies
 from backfill_dagster.engine.target import Target, all_targets, has_tenants, open_target
 from backfill_dagster.errors import Refused
 from backfill_dagster.params import describe
 from backfill_dagster.status import Status, Summary, counted
 
-STOPPABLE = {Status.RUNNING, Status.INTERRUPTED, Status.PAUSED, Status.FAILED}
 reason = click.option("--reason", help="Why, for whoever finds the run stopped.")
 
 
@@ -116,7 +115,7 @@ def require(name: str, tenant: str | None) -> Report:
     location = Location()
     cls = location.catalog.get(name)
     subject = name if tenant is None else open_target(cls, location.deployment, tenant).scope
-    unfinished = gates.unfinished_work(cls, location.deployment, tenant)
+    unfinished = [summary.sentence() for summary in dependencies.not_done(cls, location.deployment, tenant)]
     data = {"name": name, "done": not unfinished, "unfinished": unfinished}
     return Report(data, text.lines(unfinished or [f"{subject} is done."]), not unfinished)
 
@@ -137,10 +136,11 @@ def pause(name: str, tenant: str | None, all_tenants: bool, reason: str | None) 
 @flags.tenant
 @flags.all_tenants
 @reason
+@click.option("--queued", is_flag=True, help="Withdraw only what is queued, and leave the run as it is.")
 @reports
-def cancel(name: str, tenant: str | None, all_tenants: bool, reason: str | None) -> Report:
+def cancel(name: str, tenant: str | None, all_tenants: bool, reason: str | None, queued: bool) -> Report:
     """End a run for good. Rows already changed stay changed."""
-    return _stop(control.cancel, name, tenant, all_tenants, reason)
+    return _stop(control.withdraw if queued else control.cancel, name, tenant, all_tenants, reason)
 
 
 def _stop(
@@ -153,11 +153,12 @@ def _stop(
     location = Location()
     targets: Sequence[Target] = location.chosen(name, tenant, all_tenants)
     if all_tenants:
-        targets = location.narrowed(targets, lambda summary: summary.queued or summary.status in STOPPABLE)
+        stops_runs = stop is not control.withdraw
+        targets = location.narrowed(targets, lambda s: s.queued or (stops_runs and s.status.rule.unfinished))
     summaries = list(location.each(targets, lambda target: stop(target, location.actor, why)))
     return Report(
         summaries if all_tenants else summaries[0],
-        text.lines(map(_stopped, summaries)) or f"No tenant of {name} has an unfinished run.",
+        text.lines(map(_stopped, summaries)) or f"No tenant of {name} has anything to stop.",
         not location.problems,
     )
 

@@ -1,16 +1,21 @@
-"""Which modules may hold the definitions. Nothing is imported to find out."""
+"""Finds the module that holds the definitions, where Dagster would look for it."""
 
 from __future__ import annotations
 
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import yaml
 
+from backfill_dagster.cli.reporting import stdout_diverted
 from backfill_dagster.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from backfill_dagster.orchestration.catalog import Catalog
 
 WORKSPACE, PYPROJECT = Path("workspace.yaml"), Path("pyproject.toml")
 
@@ -30,6 +35,18 @@ class Module:
 
 
 CONVENTIONAL = Module("backfills.definitions")
+
+
+def load_definitions() -> Catalog:
+    """The first candidate module that has backfills. A broken one is never passed over."""
+    *others, last = candidates()
+    from backfill_dagster.orchestration.catalog import NoBackfills, load_catalog  # imports Dagster
+
+    with stdout_diverted():
+        for module in others:
+            with suppress(NoBackfills):
+                return load_catalog(module.name, module.root)
+        return load_catalog(last.name, last.root)
 
 
 def candidates() -> list[Module]:

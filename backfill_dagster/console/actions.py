@@ -9,10 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from backfill_dagster.console.visit import Visit
-from backfill_dagster.engine import control, leftovers, queueing
+from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Target
 from backfill_dagster.privacy import scrub
+from backfill_dagster.spec import Action, LaunchSpec
 from backfill_dagster.status import Summary
 
 
@@ -22,19 +23,23 @@ def stop(visit: Visit, *, how: Callable[[Target, str, str | None], Summary]) -> 
     return visit.redirect()
 
 
+def withdraw_dry_runs(visit: Visit) -> Response:
+    control.withdraw(visit.target, visit.person.name, actions=[Action.DRY_RUN])
+    return visit.redirect()
+
+
 def resume(visit: Visit) -> Response:
     _refuse_if_outdated(visit)
-    launch = Launch(visit.target, {}, {"resume": True}, visit.person.name)
-    launch.request_id = visit.request_id("resume")
-    queueing.enqueue(launch)
+    spec, request_id = LaunchSpec(settings={"resume": True}), visit.request_id("resume")
+    control.enqueue(Launch(visit.target, spec, visit.person.name, request_id=request_id))
     return visit.redirect()
 
 
 def retry(visit: Visit) -> Response:
-    launch = Launch(visit.target, actor=visit.person.name, request_id=visit.request_id("retry_failed"))
+    spec, request_id = LaunchSpec(retry_failed=True), visit.request_id("retry_failed")
     if not leftovers.counts(visit.target).failed:
         raise HTTPException(409, "There are no failed rows to retry.")
-    queueing.enqueue(launch, "retry_failed")
+    control.enqueue(Launch(visit.target, spec, visit.person.name, request_id=request_id))
     return visit.redirect()
 
 
@@ -50,9 +55,7 @@ def settle(visit: Visit, *, how: Callable[[Target, str, Sequence[str]], int]) ->
     return visit.redirect()
 
 
-def _refuse_if_outdated(visit: Visit) -> str | None:
+def _refuse_if_outdated(visit: Visit) -> None:
     """A button acts on the run that its page showed, and on no later one."""
-    run_id = control.status(visit.target).run_id
-    if visit.field("run") != (run_id or ""):
+    if visit.field("run") != (control.status(visit.target).run_id or ""):
         raise HTTPException(409, "Another run has started since that page was loaded. Look at it first.")
-    return run_id

@@ -33,6 +33,7 @@ PAGES: dict[tuple[Role, ...], dict[str, Page]] = {
         "POST /backfills/{name}/dry-run": launching.dry_run,
         "POST /backfills/{name}/pause": partial(actions.stop, how=control.pause),
         "POST /backfills/{name}/cancel": partial(actions.stop, how=control.cancel),
+        "POST /backfills/{name}/withdraw": actions.withdraw_dry_runs,
         "POST /backfills/{name}/resume": actions.resume,
         "POST /backfills/{name}/retry": actions.retry,
         "POST /backfills/{name}/release": partial(actions.settle, how=leftovers.release_doubts),

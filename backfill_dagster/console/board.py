@@ -76,9 +76,12 @@ class Board:
             except Refused as refusal:
                 unlisted.append(Summary(name=cls.name, problem=str(refusal)))
         latest = control.statuses(targets)
-        left: dict[Scope, int] = {}
-        readable = (target for target, run in zip(targets, latest, strict=True) if run.run_id)
-        for database in {target.database for target in readable}:
-            left |= leftovers.left_by_earlier_runs(database)
-        counted = ((run, left.get(run.scope, 0)) for run in unlisted + latest)
-        return [Entry(run, look_of(run, rows), rows) for run, rows in counted]
+        earlier: dict[Scope, int] = {}
+        cancelled: dict[Scope, int] = {}
+        shared_ledgers = [cls.name for cls in self._classes if leftovers.shares_ledger(cls)]
+        for store in {target.store for target, run in zip(targets, latest, strict=True) if run.run_id}:
+            with store.reading() as state:
+                earlier |= state.failed_rows.of_earlier_runs(shared_ledgers)
+                cancelled |= state.failed_rows.of_cancelled_runs()
+        counted = ((run, earlier.get(run.scope, 0), cancelled.get(run.scope, 0)) for run in unlisted + latest)
+        return [Entry(run, look_of(run, before, own), before) for run, before, own in counted]

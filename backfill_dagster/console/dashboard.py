@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-import sqlalchemy as sa
 from starlette.responses import RedirectResponse, Response
 
 from backfill_dagster.console.charts import chart_of
@@ -16,9 +15,10 @@ from backfill_dagster.console.visit import Visit, checked_id, not_found
 from backfill_dagster.dry_run import DryRunReport
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.pacing import throttle_settings
-from backfill_dagster.engine.target import Target, has_tenants
+from backfill_dagster.engine.target import has_tenants
 from backfill_dagster.events import EventKind
-from backfill_dagster.state import event_log, migrations, queue, runs, summaries, tables
+from backfill_dagster.spec import Action
+from backfill_dagster.state.store import State
 from backfill_dagster.status import Summary
 
 CHART_POINTS = 600
@@ -58,39 +58,29 @@ def run_page(visit: Visit) -> Response:
         return RedirectResponse(link(visit.request, "/", q=visit.backfill.name), 303)
     target, wanted = visit.target, visit.query("run")
     run = latest = control.status(target)
-    stored: dict[str, Any] = {"runs": [], "requests": [], "history": [], "batches": None, "lag": None}
-    if migrations.has_state(target.database):
-        with target.database.reading() as connection:
-            if wanted and wanted != latest.run_id:
-                found = runs.find(connection, checked_id(wanted))
-                if found is None or runs.scope_of(found) != target.scope:
-                    raise not_found()
-                run = summaries.of_run(target.database, connection, found.id)
-            stored |= _records(target, connection, run)
-    return visit.render(
-        "run.html",
-        run=run,
-        is_latest=run is latest,
-        left=leftovers.counts(target),
-        throttle=throttle_settings(target),
-        **stored,
-    )
+    with target.store.reading() as state:
+        if wanted and wanted != latest.run_id:
+            found = state.runs.find(checked_id(wanted))
+            if found is None or found.scope != target.scope:
+                raise not_found()
+            run = state.summaries.of_run(found.id)
+        records = _records(state, run)
+    left, throttle = leftovers.counts(target), throttle_settings(target)
+    return visit.render("run.html", run=run, is_latest=run is latest, left=left, throttle=throttle, **records)
 
 
-def _records(target: Target, connection: sa.Connection, run: Summary) -> dict[str, Any]:
-    in_scope = runs.in_scope(tables.runs, target.scope)
-    records: dict[str, Any] = {
-        "runs": summaries.matching(target.database, connection, in_scope, limit=10),
-        "requests": queue.recent(connection, target.scope, 5),
+def _records(state: State, run: Summary) -> dict[str, Any]:
+    waiting = {request.action for request in state.queue.open(run.scope)}
+    progress = state.events.history(run.run_id, [EventKind.PROGRESS], CHART_POINTS) if run.run_id else []
+    return {
+        "runs": state.summaries.recent(run.scope, 10),
+        "requests": state.queue.recent(run.scope, 5),
+        "dry_run_is_queued": Action.DRY_RUN in waiting,
+        "work_is_queued": bool(waiting - {Action.DRY_RUN}),
+        "history": state.events.history(run.run_id, HISTORY, 100)[::-1] if run.run_id else [],
+        "batches": chart_of(progress, "batch_ms"),
+        "lag": chart_of(progress, "lag_seconds"),
     }
-    if run.run_id:
-        progress = event_log.history(connection, run.run_id, [EventKind.PROGRESS], CHART_POINTS)
-        records |= {
-            "history": event_log.history(connection, run.run_id, HISTORY, 100)[::-1],
-            "batches": chart_of(progress, "batch_ms"),
-            "lag": chart_of(progress, "lag_seconds"),
-        }
-    return records
 
 
 def rows_page(visit: Visit, *, in_doubt: bool) -> Response:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any
 
 from markupsafe import Markup, escape
 
+from backfill_dagster.advice import Advice, NextStep, advised
 from backfill_dagster.backfill import Backfill, description
 from backfill_dagster.state.columns import now
-from backfill_dagster.status import counted
+from backfill_dagster.status import Scope, counted
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 
@@ -41,6 +42,28 @@ def ago(moment: datetime) -> Markup:
 def prose(message: str) -> Markup:
     """Our messages put commands between backticks."""
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(message))))
+
+
+def for_console(advice: Advice) -> str:
+    """The wording for an engineer, in terms of the buttons on a backfill's page."""
+    page = f"the page of {Scope(advice.name, advice.tenant)}"
+    return {
+        NextStep.START: f"To start one, press Run or dry run on {page}.",
+        NextStep.RESUME: f"To continue it, press Resume on {page}.",
+        NextStep.VERIFY: f"To verify it, run it again with the same parameters from {page}.",
+        NextStep.START_FRESH: "To start again from the first row, choose Fresh run in the launch's settings.",
+        NextStep.FORCE: "To go ahead anyway, check the launch and press Run anyway.",
+        NextStep.RETRY_FAILED_ROWS: f"The failed rows are under See and retry on {page}.",
+        NextStep.SETTLE_DOUBTS: f"The rows in doubt are under Confirm or release on {page}.",
+        NextStep.WAIT_OR_PAUSE: f"Wait for it, or press Pause on {page}.",
+        NextStep.WAIT_OR_WITHDRAW: f"Wait for it to end. You can follow it on {page}.",
+        NextStep.FINISH_OR_CANCEL: f"On {page}, press Resume to finish it or Cancel run to drop it.",
+        NextStep.SEE_STATUS: f"Its runs are listed on {page}.",
+    }[advice.step]
+
+
+def with_advice(facts: str, advice: Iterable[Advice]) -> Markup:
+    return prose(advised(facts, advice, for_console))
 
 
 def headline(cls: type[Backfill]) -> str:
@@ -73,5 +96,5 @@ def fault(problem: str, label: str) -> str:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (number, counted, duration, ago, prose, headline, explanation, brief, fault)
+    for function in (number, counted, duration, ago, prose, with_advice, headline, explanation, brief, fault)
 }

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message
 
+from backfill_dagster.console.formats import for_console
 from backfill_dagster.console.person import Authenticate, Person, Role
 from backfill_dagster.console.rendering import render
 from backfill_dagster.console.site import Site
@@ -95,7 +96,7 @@ def _answer(page: Page, visit: Visit) -> Response:
         return page(visit)
     except BackfillError as error:
         status = 400 if isinstance(error, InvalidInput) else 503 if isinstance(error, Unreachable) else 409
-        text = str(error)
+        text = error.worded(for_console)
     except sa.exc.DBAPIError as error:
         cause = faults.describe(visit.site.deployment().database.dialect, error, [])
         status, text = 503, f"The database did not answer: {cause.rstrip('.')}. Try again."

@@ -10,15 +10,15 @@ from starlette.responses import Response
 
 from backfill_dagster.console import forms
 from backfill_dagster.console.visit import Visit
-from backfill_dagster.engine import control, queueing
+from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.plan import refuse_objections
+from backfill_dagster.engine.plan import LaunchPlan, plan
 from backfill_dagster.engine.target import has_tenants
 from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.params import describe, validate
 from backfill_dagster.settings import LaunchSettings, checked
-from backfill_dagster.state import migrations, queue
-from backfill_dagster.status import SLICE_ENDS
+from backfill_dagster.spec import LaunchSpec
+from backfill_dagster.status import Launcher
 
 SETTINGS = {"batch_size": "Batch size", "sleep_ms": "Sleep", "shards": "Shards", "fresh": "Fresh run"}
 UNMATCHED_SHOWN = 1_000
@@ -54,28 +54,34 @@ class Draft:
         return not self.problem and not any(box.problem for box in self.params + self.settings)
 
     def launch(self, request_id: str | None = None, **choices: Any) -> Launch:
-        return Launch(
-            self.target,
-            forms.supplied(self.params),
-            forms.supplied(self.settings) | choices,
-            actor=self.visit.person.name,
-            request_id=request_id,
-            automatic=self.visit.is_operator,  # so it revives no run that stops while the request waits
-        )
+        spec = LaunchSpec(self._supplied_params(), forms.supplied(self.settings) | choices)
+        launcher = Launcher.OPERATOR if self.visit.is_operator else Launcher.PERSON
+        return Launch(self.target, spec, self.visit.person.name, launcher, request_id=request_id)
 
-    def preview(self) -> queueing.Preview:
-        """Raises Refused where an operator may go no further."""
-        found = queueing.preview(self.launch())
-        if self.visit.is_operator:
-            refuse_objections(found.objections, force=False)
-            run = control.status(self.target) if found.action == "continue" else None
-            if run and run.stop_code not in {None, *SLICE_ENDS}:
-                raise Refused(run.sentence())
-        return found
+    def plan(self) -> LaunchPlan:
+        """Raises Refused where the person may go no further. An engineer is shown the guards' objections."""
+        planned = plan(self.launch(), need_secrets=False)
+        if planned.refusal or self.visit.is_operator:
+            planned.check()
+        return planned
 
     def form_page(self, status: int = 200) -> Response:
-        earlier = _own_requests(self.visit) if self.visit.is_operator else []
+        earlier = []
+        if self.visit.is_operator:
+            with self.target.store.reading() as state:
+                earlier = state.queue.recent(self.target.scope, 5, by=self.visit.person.name)
         return self.visit.render("form.html", status, draft=self, earlier=earlier)
+
+    def _supplied_params(self) -> dict[str, Any]:
+        """What was typed, and any default on the form that has changed since the run it would mean."""
+        typed: dict[str, Any] = forms.supplied(self.params)
+        with self.target.store.reading() as state:
+            run = state.runs.latest_with(self.target.scope, validate(self.target.cls.Params, typed))
+            stored = state.runs.params(run.id) if run else {}
+        shown = {box.field.name: box.field.default for box in self.params if box.field.default is not None}
+        return {
+            name: v for name, v in shown.items() if name in stored and stored[name] != self.values[name]
+        } | typed
 
     def _blame(self, boxes: list[forms.Box], error: InvalidInput) -> None:
         if error.fields.keys() - {box.field.name for box in boxes}:
@@ -99,14 +105,20 @@ def check(visit: Visit) -> Response:
     draft = Draft(visit)
     if not draft.is_valid():
         return draft.form_page(400)
-    found, refusal = None, None
     try:
-        found = draft.preview()
-    except Refused as error:
+        planned = draft.plan()
+        counted = planned.action == "start" and not planned.guard_objections
+        found: dict[str, Any] = {
+            "action": planned.action,
+            "objections": planned.objections,
+            "count": planned.count if counted else None,
+            "unmatched_ids": planned.unmatched_ids if counted else {},
+        }
+    except Refused as refusal:
         if visit.is_operator:
             raise
-        refusal = str(error)
-    return visit.render("check.html", draft=draft, preview=found, refusal=refusal, shown=UNMATCHED_SHOWN)
+        found = {"action": None, "objections": [], "count": None, "refusal": refusal}
+    return visit.render("check.html", draft=draft, shown=UNMATCHED_SHOWN, **found)
 
 
 def run(visit: Visit) -> Response:
@@ -116,7 +128,7 @@ def run(visit: Visit) -> Response:
     if visit.is_operator:
         return _run_for_operator(draft)
     force = {"force": True} if visit.field("force") else {}
-    queueing.enqueue(draft.launch(visit.request_id("run"), **force))
+    control.enqueue(draft.launch(visit.request_id("run"), **force))
     return visit.redirect()
 
 
@@ -124,15 +136,15 @@ def dry_run(visit: Visit) -> Response:
     draft = Draft(visit)
     if not draft.is_valid():
         return draft.form_page(400)
-    request = queueing.enqueue(draft.launch(visit.request_id("dry_run")), "dry_run")
+    request = control.enqueue(draft.launch(visit.request_id("dry_run"), dry_run=True))
     return visit.redirect(f"/requests/{request.id}")
 
 
 def _run_for_operator(draft: Draft) -> Response:
     visit, request_id = draft.visit, draft.visit.request_id("run")
     try:
-        draft.preview()
-        request = queueing.enqueue(draft.launch(request_id))
+        draft.plan()
+        request = control.enqueue(draft.launch(request_id))
     except Refused:
         # The first of two clicks may be the very thing that stands in the way of the second.
         if (first := visit.find_request(request_id)) is None:
@@ -141,11 +153,3 @@ def _run_for_operator(draft: Draft) -> Response:
     if request.requested_by != visit.person.name:
         raise HTTPException(409, "Someone else has just started this very run. Ask an engineer if in doubt.")
     return visit.redirect(f"/requests/{request.id}")
-
-
-def _own_requests(visit: Visit) -> list[queue.Request]:
-    database = visit.target.database
-    if not migrations.has_state(database):
-        return []
-    with database.reading() as connection:
-        return queue.recent(connection, visit.target.scope, 5, by=visit.person.name)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from backfill_dagster.state.columns import now
-from backfill_dagster.state.queue import Request
-from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary, counted
+from backfill_dagster.state.queue import QueuedLaunch
+from backfill_dagster.status import Launcher, Status, StopCode, Summary, counted, may_continue
 
 # In the dashboard's order.
 GROUPS = {
@@ -30,8 +30,12 @@ class Look:
     note: str | None = None
 
 
-def look_of(run: Summary, left_earlier: int = 0) -> Look:
+def look_of(run: Summary, left_earlier: int = 0, left_by_cancelled: int = 0) -> Look:
+    """The counts are of the listed rows of earlier runs, and of this run if it is cancelled."""
     look = _own_look(run)
+    if left_by_cancelled and look.group == "idle":
+        note = f"It was cancelled, and left {counted(left_by_cancelled, 'row')} failed or in doubt."
+        return Look("Rows left over", "warn", "attention", note)
     if left_earlier and look.group in {"idle", "done"}:
         note = f"Earlier runs left {counted(left_earlier, 'row')} failed or in doubt."
         return Look("Rows left over", "warn", "attention", note)
@@ -47,7 +51,7 @@ def _own_look(run: Summary) -> Look:
         )
     if run.status is Status.RUNNING:
         return _running(run)
-    if run.queued and run.stop_code in CHAIN_GOES_ON:
+    if run.queued and run.stop_code and may_continue(Launcher.AUTOMATIC, run.stop_code):
         return Look("Next slice", "busy", "running", run.queued)
     stopped = _stopped(run)
     if not run.queued:
@@ -96,7 +100,7 @@ class Words:
     advice: str = ""
 
 
-def plain_words(request: Request, run: Summary | None) -> Words:
+def plain_words(request: QueuedLaunch, run: Summary | None) -> Words:
     ask = "Ask an engineer, and give them the reference below."
     if run is None:
         if request.closed_at:
@@ -109,7 +113,7 @@ def plain_words(request: Request, run: Summary | None) -> Words:
         return Words(f"Finished: {done}", "good", "There is nothing more to do.")
     if run.status is Status.COMPLETED and left and not run.workers:
         return Words(f"Not everything worked: {done}, {left:,} not", "warn", ask)
-    going_on = run.stop_code in {None, *CHAIN_GOES_ON} and run.status is not Status.INTERRUPTED
+    going_on = may_continue(Launcher.AUTOMATIC, run.stop_code) and run.status is not Status.INTERRUPTED
     if run.workers or run.status is Status.RUNNING or (going_on and not request.closed_at):
         return Words(f"Working: {done} so far", "busy", "It carries on if you close this page.")
     if run.status is Status.COMPLETED:

@@ -7,7 +7,6 @@ from starlette.responses import Response
 from backfill_dagster.console.launching import UNMATCHED_SHOWN
 from backfill_dagster.console.looks import plain_words
 from backfill_dagster.console.visit import Visit
-from backfill_dagster.state import summaries
 
 
 def tasks(visit: Visit) -> Response:
@@ -15,9 +14,9 @@ def tasks(visit: Visit) -> Response:
 
 
 def follow(visit: Visit) -> Response:
-    request, database, run = visit.stored_request(), visit.target.database, None
+    request, run = visit.stored_request(), None
     if request.run_id:
-        with database.reading() as connection:
-            run = summaries.of_run(database, connection, request.run_id)
+        with visit.target.store.reading() as state:
+            run = state.summaries.of_run(request.run_id)
     words = plain_words(request, run)
     return visit.render("follow.html", request=request, run=run, words=words, shown=UNMATCHED_SHOWN)

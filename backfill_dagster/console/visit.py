@@ -18,8 +18,7 @@ from backfill_dagster.console.person import Person
 from backfill_dagster.console.rendering import link, render
 from backfill_dagster.console.site import Site
 from backfill_dagster.engine.target import Target, all_targets, has_tenants
-from backfill_dagster.state import migrations, queue
-from backfill_dagster.status import Scope
+from backfill_dagster.state.queue import QueuedLaunch
 
 Form = dict[str, list[str | bytes]]  # an upload is bytes
 
@@ -76,16 +75,14 @@ class Visit:
     def field(self, name: str) -> str:
         return next((value for value in self.form.get(name, ()) if isinstance(value, str)), "")
 
-    def find_request(self, request_id: str) -> queue.Request | None:
-        if not migrations.has_state(self.target.database):
-            return None
-        with self.target.database.reading() as connection:
-            return queue.find(connection, request_id)
+    def find_request(self, request_id: str) -> QueuedLaunch | None:
+        with self.target.store.reading() as state:
+            return state.queue.find(request_id)
 
-    def stored_request(self) -> queue.Request:
+    def stored_request(self) -> QueuedLaunch:
         """The request that the path names. An operator gets only their own."""
         found = self.find_request(checked_id(self.request.path_params["request"]))
-        if found is None or Scope(found.name, found.tenant) != self.target.scope:
+        if found is None or found.scope != self.target.scope:
             raise not_found()
         if self.is_operator and (found.requested_by, found.action) != (self.person.name, "run"):
             raise not_found()

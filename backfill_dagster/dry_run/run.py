@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
+from backfill_dagster.advice import Wording, for_terminal
 from backfill_dagster.backfill import EffectBackfill
 from backfill_dagster.database.index_check import check_index
 from backfill_dagster.dry_run.outlook import look_ahead
@@ -18,27 +17,24 @@ from backfill_dagster.dry_run.scouting import scout
 from backfill_dagster.dry_run.sealed import sealed_deployment
 from backfill_dagster.dry_run.side_effects import SideEffects
 from backfill_dagster.dry_run.timing import Timer
-from backfill_dagster.engine.journal import journal
 from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.leftovers import shares_ledger
+from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.target import Target, refusing_errors
 from backfill_dagster.errors import Refused
 from backfill_dagster.privacy import scrub
-from backfill_dagster.state import queue
 from backfill_dagster.status import Summary
 
 SECONDS_IN_ALL = 4.2
 TIMING_SECONDS = (0.4, 1.5)  # the least and the most
 
 
-def dry_run(launch: Launch) -> Summary:
+def dry_run(launch: Launch, wording: Wording = for_terminal) -> Summary:
     """Report what the launch would do. The only thing written is the answer to a queued request."""
-    try:
-        report = _guarded(launch)
-    except Refused as refusal:
-        with suppress(Refused):
-            _answer(launch, refusal=str(refusal))
-        raise
-    _answer(launch, report=report.model_dump(mode="json"))
+    launch.take_up_request()
+    with launch.answering_errors():
+        report = _intercepted(launch, wording)
+    launch.answer_request(report.model_dump(mode="json"))
     return Summary(
         name=report.name,
         tenant=report.tenant,
@@ -49,13 +45,7 @@ def dry_run(launch: Launch) -> Summary:
     )
 
 
-def _answer(launch: Launch, **answer: Any) -> None:
-    if launch.request_id:
-        with journal(launch.target) as entries:
-            queue.close(entries.connection, launch.request_id, **answer)
-
-
-def _guarded(launch: Launch) -> DryRunReport:
+def _intercepted(launch: Launch, wording: Wording) -> DryRunReport:
     side_effects, secrets = SideEffects(), launch.target.secrets
     with sealed_deployment(launch.target.deployment) as deployment:
         target = Target(launch.target.cls, deployment, launch.target.tenant)
@@ -65,11 +55,11 @@ def _guarded(launch: Launch) -> DryRunReport:
                 side_effects.guard("once"),
                 refusing_errors(target.database, f"The dry run of {target.scope}", secrets),
             ):
-                report = _rehearse(replace(launch, target=target), side_effects)
+                report = _rehearse(replace(launch, target=target), side_effects, wording)
         except Refused as refusal:
             if stopped := side_effects.totals(0):  # a stand-in reply may be what went wrong
                 named = scrub(", ".join(f"{effect.kind} ({effect.target})" for effect in stopped), secrets)
-                refusal.args = (f"{refusal} Before that, the dry run had stopped: {named}.",)
+                refusal.facts += f" Before that, the dry run had stopped: {named}."
             raise
     report.side_effects = side_effects.totals(report.rows - report.already_in_ledger)
     for effect in report.side_effects:
@@ -79,9 +69,9 @@ def _guarded(launch: Launch) -> DryRunReport:
     return report
 
 
-def _rehearse(launch: Launch, side_effects: SideEffects) -> DryRunReport:
+def _rehearse(launch: Launch, side_effects: SideEffects, wording: Wording) -> DryRunReport:
     started, target = time.monotonic(), launch.target
-    outlook = look_ahead(launch)
+    outlook = look_ahead(plan(launch), wording)
     index = check_index(target.database, outlook.collection, outlook.count.rows)
     rehearsal = Rehearsal(target, outlook, side_effects)
     if outlook.run is None:
@@ -125,7 +115,6 @@ def _conclusions(report: DryRunReport, target: Target, *, reaches_outside: bool)
     changed = [sample for sample in went_through if sample.outcome != "no change" or sample.other_writes]
     if went_through and not changed:
         yield "Nothing changed in any sampled row."
-    remembered = performs and getattr(target.cls, "ledger_scope", None) == "backfill"
     repeated = went_through if reaches_outside else changed
-    if not remembered and any(sample.still_matches for sample in repeated):
+    if not shares_ledger(target.cls) and any(sample.still_matches for sample in repeated):
         yield "Processed rows still match the collection, so a `fresh` run would process them again."

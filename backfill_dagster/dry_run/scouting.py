@@ -12,7 +12,6 @@ from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.windows import Window, windows_for
 from backfill_dagster.dry_run.outlook import Stretch
 from backfill_dagster.dry_run.rehearsal import Rehearsal
-from backfill_dagster.state import migrations
 
 SECONDS = 1.5
 LEDGER_SECONDS = 0.5  # for counting skipped rows, once there are enough to try
@@ -29,7 +28,7 @@ class Scouted:
 
 def scout(rehearsal: Rehearsal) -> Scouted:
     found, outlook, collection = Scouted(), rehearsal.outlook, rehearsal.collection
-    ledger = rehearsal.ledger if migrations.has_state(rehearsal.database) else None
+    ledger = rehearsal.ledger if rehearsal.target.store.version() else None
     retries_doubts = getattr(rehearsal.backfill, "idempotent", False)
     started = time.monotonic()
     for position, (first, last) in enumerate(outlook.stretches):

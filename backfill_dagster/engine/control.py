@@ -1,33 +1,36 @@
-"""What people ask of a run, and ask about it. None of this needs a worker to be alive."""
+"""What people ask about a run and ask of it: status, queueing, pause, cancel. None of it needs a worker."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.connect import Database
-from backfill_dagster.engine.journal import journal
+from backfill_dagster.advice import NextStep
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.target import Target
 from backfill_dagster.errors import Refused
 from backfill_dagster.events import EventKind
+from backfill_dagster.params import validate
 from backfill_dagster.privacy import scrub
-from backfill_dagster.state import housekeeping, migrations, queue, runs, summaries, tables
+from backfill_dagster.spec import Action
 from backfill_dagster.state.columns import now
-from backfill_dagster.status import Scope, Stop, StopCode, Summary
+from backfill_dagster.state.queue import QueuedLaunch
+from backfill_dagster.state.store import Store
+from backfill_dagster.status import Launcher, Scope, Stop, StopCode, Summary
 
 
 def status(target: Target) -> Summary:
     """The latest run, with its parameters and any request that is waiting."""
-    database, summary = target.database, not_started(target.scope)
-    if not migrations.has_state(database):
-        return summary
-    with database.reading() as connection:
-        if run := runs.latest(connection, target.scope):
-            summary = summaries.of_run(database, connection, run.id)
-        return _with_queue(summary, queue.open_requests(connection, target.scope))
+    with target.store.reading() as state:
+        run = state.runs.latest(target.scope)
+        summary = state.summaries.of_run(run.id) if run else Summary.not_started(target.scope)
+        return _with_queue(summary, state.queue.open(target.scope))
 
 
 def statuses(targets: Sequence[Target]) -> list[Summary]:
@@ -36,94 +39,122 @@ def statuses(targets: Sequence[Target]) -> list[Summary]:
     A database that cannot be read spoils nothing else: its summaries carry the `problem`.
     """
 
-    def read(database: Database | Refused, group: list[Target]) -> dict[Scope, Summary]:
-        found = {target.scope: not_started(target.scope) for target in group}
+    def read(store: Store | Refused, group: list[Target]) -> dict[Scope, Summary]:
+        found = {target.scope: Summary.not_started(target.scope) for target in group}
+        waiting = defaultdict(list)
         try:
-            if isinstance(database, Refused):
-                raise database
-            if not migrations.has_state(database):
-                return found
-            with database.reading() as connection:
-                named = tables.runs.c.name.in_({scope.name for scope in found})
-                latest = summaries.matching(database, connection, named, summaries.LATEST_OF_SCOPE)
-                waiting = {
-                    Scope(request.name, request.tenant): [request]
-                    for request in queue.open_requests(connection)
-                }
+            if isinstance(store, Refused):
+                raise store
+            with store.reading() as state:
+                latest = state.summaries.latest({scope.name for scope in found})
+                for request in state.queue.open():
+                    waiting[request.scope].append(request)
         except (Refused, sa.exc.DBAPIError) as error:
             problem = str(error) if isinstance(error, Refused) else group[0].describe(error)
-            return {
-                scope: summary.model_copy(update={"problem": problem}) for scope, summary in found.items()
-            }
+            return {scope: Summary.not_started(scope, problem) for scope in found}
         found |= {summary.scope: summary for summary in latest if summary.scope in found}
-        return {scope: _with_queue(summary, waiting.get(scope, [])) for scope, summary in found.items()}
+        return {scope: _with_queue(summary, waiting[scope]) for scope, summary in found.items()}
 
-    groups = by_database(targets)
+    groups = by_store(targets)
     with ThreadPoolExecutor(8) as pool:
         merged = {scope: s for found in pool.map(read, groups, groups.values()) for scope, s in found.items()}
     return [merged[target.scope] for target in targets]
 
 
-def by_database(targets: Sequence[Target]) -> dict[Database | Refused, list[Target]]:
+def by_store(targets: Sequence[Target]) -> dict[Store | Refused, list[Target]]:
     """Targets grouped by where their state lives, or by why that cannot be told."""
-    groups: dict[Database | Refused, list[Target]] = {}
+    groups: dict[Store | Refused, list[Target]] = {}
     for target in targets:
         try:
-            groups.setdefault(target.database, []).append(target)
+            groups.setdefault(target.store, []).append(target)
         except Refused as refusal:
             groups[refusal] = [target]
     return groups
 
 
+def enqueue(launch: Launch) -> QueuedLaunch:
+    """Store a request for the sensor, after checking all that can be checked now.
+
+    Asking again while it is open gives the same request, so a double click starts one run. With
+    `launch.request_id` the request takes that id, and asking again gives it even after it has closed.
+    """
+    target, scope, spec = launch.target, launch.target.scope, launch.spec
+    with target.store.reading() as state:
+        if launch.request_id and (earlier := state.queue.find(launch.request_id)):
+            return earlier
+        run_is_queued = any(request.action is Action.RUN for request in state.queue.open(scope))
+    values = {} if spec.uses_stored_params else validate(target.cls.Params, spec.params).values
+    spec = replace(spec, params={name: value for name, value in values.items() if name in spec.params})
+    if spec.action is Action.RUN and not run_is_queued:
+        plan(launch, need_secrets=False).check()
+    with target.transaction() as state:
+        if launch.request_id and (earlier := state.queue.find(launch.request_id)):
+            return earlier
+        for request in state.queue.open(scope):
+            if request.asks_for(spec):
+                return request
+            if Action.DRY_RUN not in {spec.action, request.action}:
+                facts = f"{scope} already has a request by {request.requested_by} under way."
+                raise Refused(facts, advice=[scope.advice(NextStep.WAIT_OR_WITHDRAW)])
+        message = f"{launch.actor} queued a {spec.action.replace('_', ' ')}."
+        state.record_event(EventKind.REQUESTED, None, message, launch.actor)
+        by_operator = launch.launcher is Launcher.OPERATOR
+        return state.queue.add(scope, spec, launch.actor, automatic=by_operator, request_id=launch.request_id)
+
+
 def pause(target: Target, actor: str, why: str | None = None) -> Summary:
-    return _stop(target, StopCode.PAUSED, actor, why)
+    """Stop the run until `resume`. A queued dry run changes nothing, so it stays."""
+    stop = Stop(StopCode.PAUSED, _reason("Paused", actor, why), actor)
+    return _stop(target, "pause", actor, stop.reason, {Action.RUN, Action.RETRY_FAILED}, stop)
 
 
 def cancel(target: Target, actor: str, why: str | None = None) -> Summary:
-    return _stop(target, StopCode.CANCELLED, actor, why)
+    """End the run for good, and withdraw everything that is queued."""
+    stop = Stop(StopCode.CANCELLED, _reason("Cancelled", actor, why), actor)
+    return _stop(target, "cancel", actor, stop.reason, set(Action), stop)
+
+
+def withdraw(
+    target: Target, actor: str, why: str | None = None, actions: Collection[Action] = tuple(Action)
+) -> Summary:
+    """Withdraw what is queued, and leave the run as it is."""
+    return _stop(target, "withdraw", actor, _reason("Withdrawn", actor, why), actions, None)
 
 
 def prune(targets: Sequence[Target], hours: float) -> int:
     before, names = now() - timedelta(hours=hours), {target.scope.name for target in targets}
-    databases = {target.database for target in targets}
-    return sum(
-        housekeeping.prune(database, names, before)
-        for database in databases
-        if migrations.has_state(database)
-    )
+    return sum(store.prune(names, before) for store in {target.store for target in targets})
 
 
-def not_started(scope: Scope) -> Summary:
-    return Summary(name=scope.name, tenant=scope.tenant or None)
+def _reason(what: str, actor: str, why: str | None) -> str:
+    return scrub(f"{what} by {actor}{f': {why}' if why else ''}".rstrip(".") + ".")
 
 
-def _stop(target: Target, code: StopCode, actor: str, why: str | None) -> Summary:
-    scope, verb = target.scope, "pause" if code is StopCode.PAUSED else "cancel"
-    reason = scrub(f"{code.value.capitalize()} by {actor}{f': {why}' if why else ''}".rstrip(".") + ".")
-    if migrations.has_state(target.database):
-        with journal(target) as entries:
-            connection = entries.connection
-            waiting = [
-                request for request in queue.open_requests(connection, scope) if request.action != "dry_run"
-            ]
-            for request in waiting:
-                queue.close(connection, request.id, refusal=None if request.run_id else reason)
-            run = runs.latest(connection, scope, runs.UNFINISHED)
-            if run or waiting:
-                entries.say(EventKind.REQUESTED, run and run.id, f"{actor} asked to {verb} it.", actor)
-            if run:
-                entries.stop(run, Stop(code, reason, actor))
-        if run or waiting:
-            return status(target)
+def _stop(
+    target: Target, verb: str, actor: str, reason: str, queued: Collection[Action], stop: Stop | None
+) -> Summary:
+    run, withdrawn = None, 0
+    if target.store.version():  # a mistaken command creates no tables
+        with target.transaction() as state:
+            withdrawn = state.queue.withdraw(target.scope, queued, reason)
+            run = state.runs.unfinished(target.scope) if stop else None
+            if run or withdrawn:
+                message = f"{actor} asked to {verb} {'it' if stop else 'what was queued'}."
+                state.record_event(EventKind.REQUESTED, run.id if run else None, message, actor)
+            if run and stop:
+                state.stop(run, stop)
     summary = status(target)
-    raise Refused(f"There is nothing to {verb}. {summary.sentence()}", summary)
+    if not (run or withdrawn):
+        raise Refused(f"There is nothing to {verb}. {summary.facts()}", summary, advice=summary.advice())
+    return summary
 
 
-def _with_queue(summary: Summary, waiting: Sequence[queue.Request]) -> Summary:
+def _with_queue(summary: Summary, waiting: Sequence[QueuedLaunch]) -> Summary:
     if not waiting or summary.workers:
         return summary
-    request = waiting[0]
-    sentence = f"A request by {request.requested_by} is queued."
+    request = min(waiting, key=lambda request: request.action is Action.DRY_RUN)
+    kind = "dry run" if request.action is Action.DRY_RUN else "request"
+    sentence = f"A {kind} by {request.requested_by} is queued."
     if not request.launches:
         waited = round((now() - request.requested_at).total_seconds())
         sentence += (

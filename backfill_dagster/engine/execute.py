@@ -7,18 +7,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from backfill_dagster.engine.attempts import AttemptFailed, run_of
-from backfill_dagster.engine.journal import journal
+from backfill_dagster.engine.finish import finish
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.plan import plan
-from backfill_dagster.engine.steps import finish, work
-from backfill_dagster.state import runs
+from backfill_dagster.engine.shard import AttemptFailed, walk
+from backfill_dagster.engine.start import run_of, start
 from backfill_dagster.status import Status, Stop, Summary
 
 
 def execute(launch: Launch) -> Summary:
-    shards = plan(launch).shards
-    steps = [partial(with_retries, launch, partial(work, launch, shard)) for shard in shards]
+    steps = [partial(_with_retries, launch, partial(walk, launch, shard)) for shard in start(launch).shards]
     if len(steps) > 1 and not launch.target.database.dialect.single_writer:
         with ThreadPoolExecutor(len(steps)) as pool:
             for running in [pool.submit(step) for step in steps]:
@@ -26,20 +23,13 @@ def execute(launch: Launch) -> Summary:
     else:
         for step in steps:
             step()
-    return with_retries(launch, partial(finish, launch))
-
-
-def with_retries(launch: Launch, step: Callable[[], Summary]) -> Summary:
-    while True:
-        try:
-            return step()
-        except AttemptFailed as failure:
-            back_off(launch, failure.delay)
+    return _with_retries(launch, partial(finish, launch))
 
 
 def back_off(launch: Launch, seconds: float) -> None:
+    """Wait before the next attempt, but no longer than the run is running."""
     until = time.monotonic() + seconds
-    while (left := until - time.monotonic()) > 0 and run_of(launch).status == Status.RUNNING:
+    while (left := until - time.monotonic()) > 0 and run_of(launch).status is Status.RUNNING:
         if stop := launch.interruption():
             stop_run(launch, stop)
             return
@@ -49,5 +39,13 @@ def back_off(launch: Launch, seconds: float) -> None:
 def stop_run(launch: Launch, stop: Stop) -> None:
     """For an interruption that came while no batch was there to obey it."""
     run = run_of(launch)
-    with journal(launch.target) as entries:
-        entries.stop(runs.get(entries.connection, run.id), stop)
+    with launch.target.transaction() as state:
+        state.stop(state.runs.get(run.id), stop)
+
+
+def _with_retries(launch: Launch, step: Callable[[], Summary]) -> Summary:
+    while True:
+        try:
+            return step()
+        except AttemptFailed as failure:
+            back_off(launch, failure.delay)

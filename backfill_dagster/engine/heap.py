@@ -16,10 +16,13 @@ def frozen_heap() -> Iterator[None]:
     if not 0 < thresholds[0] < ALLOCATIONS_PER_COLLECTION:  # another shard's thread has seen to it
         yield
         return
-    gc.freeze()
+    ours = gc.get_freeze_count() == 0  # unfreezing is all or nothing, so a host's own freeze is left alone
+    if ours:
+        gc.freeze()
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION, 2, 2)
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
-        gc.unfreeze()
+        if ours:
+            gc.unfreeze()

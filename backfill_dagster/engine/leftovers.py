@@ -3,113 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
+from typing import Literal
 
-import sqlalchemy as sa
-
-from backfill_dagster.backfill import overrides
-from backfill_dagster.database import keys
-from backfill_dagster.database.connect import Database
+from backfill_dagster.advice import NextStep
+from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.engine import control
-from backfill_dagster.engine.attempts import AttemptFailed, attempt, summary_of
-from backfill_dagster.engine.journal import Journal, journal
+from backfill_dagster.engine.finish import verify
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.plan import refuse_objections
-from backfill_dagster.engine.steps import retry_rows, verify
-from backfill_dagster.engine.survey import standing_objections
+from backfill_dagster.engine.plan import guard_objections, refuse
+from backfill_dagster.engine.shard import AttemptFailed, attempt, retry_rows
 from backfill_dagster.engine.target import Target
 from backfill_dagster.engine.worker import Hold
-from backfill_dagster.errors import BackfillError, InvalidInput, Refused
+from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
-from backfill_dagster.state import failures, liveness, migrations, queue, runs, summaries, tables, tally
-from backfill_dagster.state.failures import FailedRow, Failure
+from backfill_dagster.state import failures
+from backfill_dagster.state.failed_rows import FailedRow, RowsByRun
+from backfill_dagster.state.failures import Failure
 from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.state.runs import Run
+from backfill_dagster.state.store import StateTransaction
 from backfill_dagster.state.tally import Tally
-from backfill_dagster.status import Scope, Status, Stop, Summary
+from backfill_dagster.status import Status, Stop, Summary
 
-Due = list[tuple[Run, dict[KeyValue, int]]]
+Verdict = Literal["forgot", "confirmed", "released"]
 
-# A later run with the same parameters has met these rows again, and a cancelled run is over.
-_CURRENT = sa.and_(sa.not_(tables.runs.c.superseded), tables.runs.c.status != Status.CANCELLED.value)
+
+def shares_ledger(cls: type[Backfill]) -> bool:
+    """Whether an effect that one run has claimed is claimed for every run."""
+    return getattr(cls, "ledger_scope", None) == "backfill"
 
 
 def listed_rows(
     target: Target, *, in_doubt: bool, limit: int | None = None, offset: int = 0
 ) -> list[FailedRow]:
-    if not migrations.has_state(target.database):
-        return []
-    with target.database.reading() as connection:
-        run_ids = [run.id for run in _runs_with_leftovers(target, connection, in_doubt=in_doubt)]
-        listed = sa.and_(tables.failures.c.run_id.in_(run_ids), tables.failures.c.in_doubt == in_doubt)
-        return failures.page(connection, sa.and_(listed, _settled_down(target, connection)), limit, offset)
+    with target.store.reading() as state:
+        return state.failed_rows.page(
+            target.scope,
+            in_doubt=in_doubt,
+            shared_ledger=shares_ledger(target.cls),
+            limit=limit,
+            offset=offset,
+        )
 
 
 def counts(target: Target) -> Tally:
-    """How many rows `listed_rows` has of each kind, from the counters of their runs."""
-    if not migrations.has_state(target.database):
-        return Tally()
-    with target.database.reading() as connection:
-        found = {
-            in_doubt: [
-                summaries.of_run(target.database, connection, run.id, params=False)
-                for run in _runs_with_leftovers(target, connection, in_doubt=in_doubt)
-            ]
-            for in_doubt in (False, True)
-        }
-    return Tally(failed=Tally.of(found[False]).failed, in_doubt=Tally.of(found[True]).in_doubt)
-
-
-def left_by_earlier_runs(database: Database) -> dict[Scope, int]:
-    """The listed rows of runs that are not their scope's latest, which its summary does not count."""
-    if not migrations.has_state(database):
-        return {}
-    stored, shards = tables.runs, tables.shards
-    left = sa.func.sum(shards.c.in_doubt + sa.case((_CURRENT, shards.c.failed), else_=0))
-    select = (
-        sa.select(stored.c.name, stored.c.tenant, left)
-        .join_from(stored, shards, shards.c.run_id == stored.c.id)
-        .where(sa.or_(shards.c.failed != 0, shards.c.in_doubt != 0), ~summaries.LATEST_OF_SCOPE)
-        .group_by(stored.c.name, stored.c.tenant)
-    )
-    with database.reading() as connection:
-        return {Scope(name, tenant): int(rows) for name, tenant, rows in connection.execute(select) if rows}
+    """How many rows `listed_rows` has of each kind."""
+    with target.store.reading() as state:
+        return state.failed_rows.counts(target.scope, shared_ledger=shares_ledger(target.cls))
 
 
 def failed_runs(targets: Sequence[Target]) -> list[Summary]:
     """Runs that are out of attempts and have not been forgotten."""
     found, scopes = [], {target.scope for target in targets}
-    for database in {target.database for target in targets}:
-        if migrations.has_state(database):
-            with database.reading() as connection:
-                failed = [tables.runs.c.status == Status.FAILED.value, sa.not_(tables.runs.c.forgotten)]
-                found += summaries.matching(database, connection, *failed)
-    return sorted(
-        (summary for summary in found if summary.scope in scopes), key=lambda summary: str(summary.scope)
-    )
+    for store in {target.store for target in targets}:
+        with store.reading() as state:
+            found += [summary for summary in state.summaries.failed() if summary.scope in scopes]
+    return sorted(found, key=lambda summary: str(summary.scope))
 
 
-def retry_failed(launch: Launch, labels: Sequence[str] = (), limit: int | None = None) -> Summary:
+def retry_failed(launch: Launch) -> Summary:
     """Process only the failed rows, each with its own run's parameters. Returns the run that fared worst."""
-    target, results = launch.target, []
-    try:
-        due: Due = []
-        if migrations.has_state(target.database):
-            with target.database.reading() as connection:
-                due = _choose(target, connection, labels, in_doubt=False)
+    target, limit, results = launch.target, launch.spec.retry_limit, []
+    launch.take_up_request()
+    with launch.answering_errors(BackfillError, unless=AttemptFailed):
+        with target.store.reading() as state:
+            due = state.failed_rows.choose(target.scope, launch.spec.retry_keys, in_doubt=False)
         for run, rows in due:
             chosen = dict(islice(rows.items(), limit))
             limit = limit and limit - len(chosen)
             if chosen and not launch.interruption():
-                attempt(launch, run, 0, lambda hold, chosen=chosen: _retry(hold, chosen), any_status=True)  # type: ignore[misc]
-            results.append(summary_of(launch, run.id))
-    except BackfillError as error:
-        if not isinstance(error, AttemptFailed):  # which is tried again
-            _answer_request(launch, str(error))
-        raise
-    _answer_request(launch, None)
+                attempt(launch, run, 0, partial(_retry, rows=chosen), any_status=True)
+            summary = launch.summary_of(run.id)
+            if summary.status is not Status.CANCELLED or summary.left_over:  # it can never be done
+                results.append(summary)
+    launch.answer_request()
     return min(results, key=lambda summary: summary.done) if results else control.status(target)
 
 
@@ -130,93 +101,73 @@ def release_doubts(target: Target, actor: str, labels: Sequence[str] = ()) -> in
 
 def forget_run(target: Target, actor: str, run_id: str) -> None:
     """Drop a failed run from the list. It keeps its cursor, so a launch still continues it."""
-    with journal(target) as entries:
-        runs.update(entries.connection, runs.get(entries.connection, run_id), forgotten=True)
-        entries.say(
-            EventKind.REQUESTED, run_id, f"{actor} dropped the run from the list of failed runs.", actor
-        )
+    with target.transaction() as state:
+        state.runs.update(state.runs.get(run_id), forgotten=True)
+        message = f"{actor} dropped the run from the list of failed runs."
+        state.record_event(EventKind.REQUESTED, run_id, message, actor)
 
 
 def _retry(hold: Hold, rows: dict[KeyValue, int]) -> Stop | None:
-    target = hold.launch.target
-    refuse_objections(standing_objections(target, hold.backfill), force=False)
-    with journal(target) as entries:
-        message = f"{hold.launch.actor} is retrying {len(rows):,} failed row(s)."
-        entries.say(EventKind.REQUESTED, hold.run.id, message, hold.launch.actor)
-    return retry_rows(hold, rows) or verify(hold)  # type: ignore[func-returns-value]
+    target, actor = hold.launch.target, hold.launch.actor
+    refuse(guard_objections(target, hold.backfill))
+    with target.transaction() as state:
+        message = f"{actor} is retrying {len(rows):,} failed row(s)."
+        state.record_event(EventKind.REQUESTED, hold.run.id, message, actor)
+    if stop := retry_rows(hold, rows):
+        return stop
+    verify(hold)
+    return None
 
 
-def _answer_request(launch: Launch, refusal: str | None) -> None:
-    if launch.request_id:
-        with journal(launch.target) as entries:
-            queue.close(entries.connection, launch.request_id, refusal=refusal)
-
-
-def _settle(target: Target, actor: str, labels: Sequence[str], verb: str) -> int:
-    if not migrations.has_state(target.database):
+def _settle(target: Target, actor: str, labels: Sequence[str], verdict: Verdict) -> int:
+    if not target.store.version():  # a mistaken command creates no tables
         return 0
-    with journal(target) as entries:
-        due = _choose(target, entries.connection, labels, in_doubt=verb != "forgot")
-        if due and verb != "forgot" and entries.live_shards():
-            raise Refused(f"{target.scope} is running. Stop it with {target.scope.command('pause')} first.")
-        entries.revoke_dead_workers()
+    scope = target.scope
+    with target.transaction() as state:
+        due = state.failed_rows.choose(scope, labels, in_doubt=verdict != "forgot")
+        has_worker = bool(state.shards.live(scope))
+        if due and verdict != "forgot" and has_worker:
+            facts = f"{scope} is running, so its rows in doubt cannot be settled now."
+            raise Refused(facts, advice=[scope.advice(NextStep.WAIT_OR_PAUSE)])
+        state.revoke_dead_workers()
         for run, rows in due:
-            _settle_rows(entries, run, rows, actor, verb)
-        quiet = not entries.live_shards()
+            _settle_rows(
+                state, Ledger(run, getattr(target.cls, "ledger_scope", "")), run, rows, actor, verdict
+            )
+        if verdict == "released":
+            _keep_listed(state, due, shared_ledger=shares_ledger(target.cls))
     for run, _ in due:
-        if quiet and run.status == Status.COMPLETED:
+        if run.status is Status.COMPLETED and not has_worker:
             with target.harmless(f"Verifying run {run.id}"):  # the rows are settled all the same
                 needed = overrides(target.cls, "verify")
                 attempt(Launch(target, actor=actor), run, 0, verify, any_status=True, need_secrets=needed)
     return len({identity for _, rows in due for identity in rows})
 
 
-def _settle_rows(entries: Journal, run: Run, rows: dict[KeyValue, int], actor: str, verb: str) -> None:
-    connection, ledger = entries.connection, Ledger(run, getattr(entries.target.cls, "ledger_scope", ""))
-    tally.adjust(connection, run.id, Tally())  # waits for a batch that may be retrying these rows
+def _settle_rows(
+    state: StateTransaction, ledger: Ledger, run: Run, rows: dict[KeyValue, int], actor: str, verdict: Verdict
+) -> None:
+    connection = state.connection
+    state.shards.adjust(run.id, Tally())  # takes the shard's lock, and so waits for a batch that retries them
     listed = list(failures.attempts_of(connection, run.id, list(rows)))
-    if verb == "released":
-        released = [
-            Failure(identity, f"Released by {actor}: the effect did not happen.") for identity in listed
-        ]
-        moved = failures.record(connection, run.id, released, new_attempt=False)
+    if verdict == "released":
+        error = f"Released by {actor}: the effect did not happen."
+        moved = failures.record(connection, run.id, [Failure(i, error) for i in listed], new_attempt=False)
     else:
-        moved = failures.clear(connection, run.id, listed) + Tally(
-            processed=len(listed) * (verb == "confirmed")
-        )
-    for identity in listed if verb != "forgot" else ():
-        (ledger.confirm if verb == "confirmed" else ledger.release)(connection, identity)
-    tally.adjust(connection, run.id, moved)
-    shown = ", ".join(map(keys.label, islice(rows, 10))) + (", …" if len(rows) > 10 else "")
-    entries.say(EventKind.REQUESTED, run.id, scrub(f"{actor} {verb} {len(rows):,} row(s): {shown}."), actor)
+        moved = failures.clear(connection, run.id, listed)
+        moved += Tally(processed=len(listed) if verdict == "confirmed" else 0)
+    for identity in listed if verdict != "forgot" else ():
+        (ledger.confirm if verdict == "confirmed" else ledger.release)(connection, identity)
+    state.shards.adjust(run.id, moved)
+    shown = ", ".join(map(failures.label, islice(rows, 10))) + (", …" if len(rows) > 10 else "")
+    message = scrub(f"{actor} {verdict} {len(rows):,} row(s): {shown}.")
+    state.record_event(EventKind.REQUESTED, run.id, message, actor)
 
 
-def _choose(target: Target, connection: sa.Connection, labels: Sequence[str], *, in_doubt: bool) -> Due:
-    due = []
-    for run in _runs_with_leftovers(target, connection, in_doubt=in_doubt):
-        where = sa.and_(failures.matching(run.id, in_doubt=in_doubt), _settled_down(target, connection))
-        if rows := failures.chosen(connection, where, labels):
-            due.append((run, rows))
-    if unknown := set(labels) - {scrub(keys.label(identity)) for _, rows in due for identity in rows}:
-        state, command = ("in doubt", "doubts") if in_doubt else ("failed", "failed")
-        raise InvalidInput(
-            f"{target.scope} has no row {state} with the key {min(unknown)}. "
-            f"See {target.scope.command(command)}."
-        )
-    return due
-
-
-def _runs_with_leftovers(target: Target, connection: sa.Connection, *, in_doubt: bool) -> list[Run]:
-    listed = sa.exists().where(
-        tables.failures.c.run_id == tables.runs.c.id, tables.failures.c.in_doubt == in_doubt
-    )
-    select = sa.select(tables.runs).where(runs.in_scope(tables.runs, target.scope), listed)
-    return list(
-        connection.execute(select.where(sa.true() if in_doubt else _CURRENT).order_by(tables.runs.c.number))
-    )
-
-
-def _settled_down(target: Target, connection: sa.Connection) -> sa.ColumnElement[bool]:
-    held = liveness.held_shards(target.database, connection, target.scope)
-    under_way = [s.performing for s in held if s.performing and liveness.is_alive(target.database, s)]
-    return tables.failures.c.key_digest.not_in(under_way) if under_way else sa.true()
+def _keep_listed(state: StateTransaction, released: RowsByRun, *, shared_ledger: bool) -> None:
+    """Mark one entry for each effect that is now owed, so that it is listed even if its run is abandoned."""
+    marked: set[KeyValue] = set()
+    for run, rows in sorted(released, key=lambda pair: (pair[0].abandoned, -pair[0].number)):
+        state.failed_rows.mark_released(run.id, [identity for identity in rows if identity not in marked])
+        if shared_ledger:
+            marked.update(rows)

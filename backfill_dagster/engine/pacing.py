@@ -8,7 +8,6 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from backfill_dagster.database.connect import Database
-from backfill_dagster.engine.journal import journal
 from backfill_dagster.engine.target import Target
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.errors import InvalidInput
@@ -16,7 +15,6 @@ from backfill_dagster.events import EventKind
 from backfill_dagster.policy.throttle import Pace, Reading, Throttle
 from backfill_dagster.privacy import scrub
 from backfill_dagster.settings import ThrottleSettings, checked
-from backfill_dagster.state import event_log
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.replica_lag import LagGauge, ReplicaUnreadable, current_gauge
 
@@ -91,10 +89,10 @@ class Pacer:
     def say_once(self, sentence: str) -> None:
         """Once for the run, however many workers and launches notice it."""
         if sentence not in self._said:
-            with journal(self._target) as entries:
-                notes = event_log.history(entries.connection, self._worker.run.id, [EventKind.NOTE], 100)
+            with self._target.transaction() as state:
+                notes = state.events.history(self._worker.run.id, [EventKind.NOTE], 100)
                 if sentence not in {note.message for note in notes}:
-                    entries.say(EventKind.NOTE, self._worker.run.id, sentence)
+                    state.record_event(EventKind.NOTE, self._worker.run.id, sentence)
             self._said.add(sentence)
 
     def _read(self) -> Reading:
@@ -126,18 +124,18 @@ class Pacer:
 
     def _announce(self, pace: Pace) -> None:
         """Say each change of state. A long or flapping one is repeated only now and then."""
-        moment, state = time.monotonic(), pace.state
-        repeat_after = REPEAT_AFTER.get(state, float("inf"))
-        since = moment - self._announced.get(state, -float("inf"))
-        if state == self._state:
-            if state == "clear" or since < repeat_after:
+        moment, level = time.monotonic(), pace.state
+        repeat_after = REPEAT_AFTER.get(level, float("inf"))
+        since = moment - self._announced.get(level, -float("inf"))
+        if level == self._state:
+            if level == "clear" or since < repeat_after:
                 return
-        elif state in {"soft", "slow"} and self._state == "clear" and since < 10:
+        elif level in {"soft", "slow"} and self._state == "clear" and since < 10:
             return
-        self._state, self._announced[state] = state, moment
-        with journal(self._target) as entries:
-            said = event_log.history(entries.connection, self._worker.run.id, [EventKind.THROTTLE], 1)
+        self._state, self._announced[level] = level, moment
+        with self._target.transaction() as state:
+            said = state.events.history(self._worker.run.id, [EventKind.THROTTLE], 1)
             # The shards of a run see the same lag, and one of them saying so is enough.
-            if not (said and said[0].data["state"] == state and now() - said[0].at < timedelta(seconds=30)):
-                data = {"state": state, "lag_seconds": self.reading.lag, "batch_size": pace.size}
-                entries.say(EventKind.THROTTLE, self._worker.run.id, pace.sentence, None, **data)
+            if not (said and said[0].data["state"] == level and now() - said[0].at < timedelta(seconds=30)):
+                data = {"state": level, "lag_seconds": self.reading.lag, "batch_size": pace.size}
+                state.record_event(EventKind.THROTTLE, self._worker.run.id, pace.sentence, None, (), **data)

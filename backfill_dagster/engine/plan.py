@@ -1,191 +1,258 @@
-"""The first step of a launch: start a run, continue one, or refuse."""
+"""What a launch would do. This only reads.
+
+A start, the console's check, a dry run, the executor and a schedule all ask here, so they cannot disagree.
+`plan` reads the stored runs. The slower questions are properties of the plan, asked once and only if needed.
+"""
 
 from __future__ import annotations
 
-from contextlib import suppress
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
+from backfill_dagster.advice import Advice, NextStep
 from backfill_dagster.backfill import Backfill, overrides
-from backfill_dagster.database import counting, windows
+from backfill_dagster.database import counting
 from backfill_dagster.database.collection import Collection
-from backfill_dagster.database.index_check import index_warning
-from backfill_dagster.database.session import run_hook
-from backfill_dagster.engine.admission import Existing, Start, admit
-from backfill_dagster.engine.journal import HOOK_LIMITS, Journal, journal
+from backfill_dagster.engine.dependencies import not_done
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.survey import Objection, read_collection, standing_objections, survey
-from backfill_dagster.engine.target import Target, refusing_errors, session_on
-from backfill_dagster.errors import Refused
-from backfill_dagster.events import Event, EventKind
-from backfill_dagster.state import lease, liveness, migrations, queue, roster, runs, tables, tally
+from backfill_dagster.engine.target import Target, ask, objection_in, read_collection, refusing_errors
+from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.params import Parameters, id_lists, validate
+from backfill_dagster.policy import guards
+from backfill_dagster.policy.guards import RowCount
+from backfill_dagster.privacy import scrub
+from backfill_dagster.settings import LaunchSettings
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.runs import Run
-from backfill_dagster.status import Status, Stop, StopCode, Summary
+from backfill_dagster.state.store import State
+from backfill_dagster.status import Launcher, Scope, Status, Summary, may_continue
 
 
 @dataclass(frozen=True)
-class Plan:
-    summary: Summary
-    shards: list[int]  # those with rows left to walk
+class Objection:
+    """A guard's reason to refuse a launch."""
+
+    reason: str
+    advice: Sequence[Advice] = ()
+
+    @property
+    def forceable(self) -> bool:
+        return any(advice.step is NextStep.FORCE for advice in self.advice)
 
 
-def plan(launch: Launch) -> Plan:
-    try:
-        with refusing_errors(
-            launch.target.database, f"Planning {launch.target.scope}", launch.target.secrets
+@dataclass
+class LaunchPlan:
+    launch: Launch
+    action: Literal["start", "continue", "report"]  # the last is for a run that has completed
+    params: Mapping[str, Any]
+    run: Run | None = None  # the run to continue or report, or the unfinished one that a start cancels
+    given: Parameters | None = None  # of a start
+    refusal: Refused | None = None  # from the stored runs; `action` is then what the launch was meant to do
+    need_secrets: bool = True
+
+    @cached_property
+    def backfill(self) -> Backfill:
+        return self.launch.target.instance(self.params, need_secrets=self.need_secrets)
+
+    @cached_property
+    def settings(self) -> LaunchSettings:
+        return self.launch.settings_for(self.backfill, self.run if self.action == "continue" else None)
+
+    @cached_property
+    def collection(self) -> Collection:
+        return read_collection(self.launch.target, self.backfill)
+
+    @cached_property
+    def count(self) -> RowCount:
+        """The rows of a new run."""
+        return self.count_rows(self.collection)
+
+    @cached_property
+    def unmatched_ids(self) -> dict[str, list[str]]:
+        target = self.launch.target
+        with (
+            refusing_errors(target.database, f"Counting the rows of {target.scope}", target.secrets),
+            target.database.reading() as connection,
         ):
-            return _plan(launch)
-    except Refused as refusal:
-        if launch.request_id:
-            with suppress(Refused), journal(launch.target) as entries:
-                queue.close(entries.connection, launch.request_id, refusal=str(refusal))
-        raise
+            return counting.unmatched_ids(connection, self.collection, id_lists(self.backfill.params))
+
+    @cached_property
+    def guard_objections(self) -> list[Objection]:
+        return guard_objections(self.launch.target, self.backfill)
+
+    @cached_property
+    def freeze(self) -> str | None:
+        return guards.frozen(self.settings.freeze_windows, now())
+
+    @cached_property
+    def forceable_objections(self) -> list[Objection]:
+        """To a new run, whether or not the launch has `force`."""
+        reasons = [self.freeze, guards.over_ceiling(self.count, self.settings.max_rows)]
+        force = [self.launch.target.scope.advice(NextStep.FORCE)]
+        return [Objection(reason, force) for reason in reasons if reason]
+
+    @cached_property
+    def changed_walk(self) -> list[Objection]:
+        return changed_walk(self.run, self.collection) if self.run and self.action == "continue" else []
+
+    @property
+    def objections(self) -> list[Objection]:
+        """A guard that refuses is not followed by a count: the table may not be ready for one."""
+        if self.action == "report":
+            return []
+        return self.guard_objections or (self.forceable_objections if self.given else self.changed_walk)
+
+    def check(self) -> None:
+        """Raise Refused unless the launch may go ahead."""
+        if self.refusal:
+            raise self.refusal
+        force = self.launch.spec.choices.force
+        refuse([objection for objection in self.objections if not (force and objection.forceable)])
+
+    def shards_to_walk(self) -> int:
+        if self.action == "start" or self.run is None:
+            return self.settings.shards
+        with self.launch.target.store.reading() as state:
+            return sum(not shard.finished for shard in state.shards.of_run(self.run.id))
+
+    def count_rows(self, collection: Collection) -> RowCount:
+        target, settings = self.launch.target, self.settings
+        with refusing_errors(target.database, f"Counting the rows of {target.scope}", target.secrets):
+            return counting.count(target.database, collection, settings.count_timeout, settings.max_rows)
 
 
-def decide(launch: Launch) -> Start | Existing:
-    database = launch.target.database
-    if not migrations.has_state(database):
-        return admit(launch, None)
-    liveness.await_verdict(database, launch.target.scope)
-    with database.reading() as connection:
-        return admit(launch, connection)
+def plan(launch: Launch, *, need_secrets: bool = True) -> LaunchPlan:
+    """Raises for bad input. What the stored runs hold against the launch is part of the plan."""
+    launch.target.store.await_heartbeats(launch.target.scope)
+    with launch.target.store.reading() as state:
+        planned = plan_in(state, launch)
+    planned.need_secrets = need_secrets
+    return planned
 
 
-def backfill_for(target: Target, decision: Start | Existing, *, need_secrets: bool = True) -> Backfill:
-    if isinstance(decision, Start):
-        return target.instance(decision.given.values, need_secrets=need_secrets)
-    with target.database.reading() as connection:
-        return target.instance(runs.stored_params(connection, decision.run.id), need_secrets=need_secrets)
+def plan_in(state: State, launch: Launch) -> LaunchPlan:
+    """The plan, as a transaction that is already open sees the stored runs."""
+    scope, spec, cls = launch.target.scope, launch.spec, launch.target.cls
+    if named := _named_run(state, launch):
+        return _take_up(state, launch, named)
+
+    given = validate(cls.Params, spec.params)
+    same, unfinished = state.runs.latest_with(scope, given), state.runs.unfinished(scope)
+    start = LaunchPlan(launch, "start", given.values, unfinished, given)
+    if unfinished and (same is None or same.id != unfinished.id):
+        other = state.summaries.of_run(unfinished.id, params=False)
+        if other.status is not Status.CANCELLED:
+            facts = f"{scope} has an unfinished run with other parameters: {other.run_id}, {other.status}."
+            start.refusal = Refused(facts, other, advice=[scope.advice(NextStep.FINISH_OR_CANCEL)])
+            return start
+    if same is None or (same.status is Status.COMPLETED and cls.recurring) or spec.choices.fresh:
+        if latest := unfinished or state.runs.latest(scope):
+            start.refusal = _refusal_if_held(state.summaries.of_run(latest.id, params=False))
+        return start
+    return _take_up(state, launch, same)
 
 
-def refuse_changed_walk(target: Target, run: Run, collection: Collection) -> None:
-    if run.signature != collection.signature:
-        raise Refused(
-            f"Run {run.id} of {target.scope} was walking {run.signature}, and the class now walks "
-            f"{collection.signature}, so its cursor has no meaning. Restore those, or start again "
-            f"from the first row with {target.scope.command('run', '--fresh')}."
+def guard_objections(target: Target, backfill: Backfill) -> list[Objection]:
+    """The guards that hold for every launch, and that `force` does not pass."""
+    objections = []
+    if _inside_migration():
+        reason = (
+            "A backfill cannot run inside an Alembic migration, whose transaction and locks would last "
+            "until it ends. Run it between two deploys, and call `require_done` in the later migration."
         )
+        objections.append(Objection(reason))
+    for earlier in target.cls.after:
+        if waited_for := not_done(earlier, target.deployment, target.tenant):
+            reason = f"{target.scope} runs after {earlier.name}, which is not done. {waited_for[0].facts()}"
+            objections.append(Objection(reason, waited_for[0].advice()))
+    if overrides(backfill, "guard"):
+        with refusing_errors(target.database, f"The guard of {target.scope}", target.secrets):
+            answer = objection_in(ask(backfill, target.database, "guard"))
+        if answer:
+            objections.append(
+                Objection(f"The guard of {target.scope} refused: {scrub(answer, target.secrets)}")
+            )
+    return objections
 
 
-def refuse_objections(objections: list[Objection], *, force: bool) -> None:
-    if standing := [objection for objection in objections if not (force and objection.forceable)]:
-        raise Refused(" ".join(map(str, standing)))
+def changed_walk(run: Run, collection: Collection) -> list[Objection]:
+    if run.signature == collection.signature:
+        return []
+    reason = (
+        f"Run {run.id} of {run.scope} was walking {run.signature}, and the class now walks "
+        f"{collection.signature}, so its cursor has no meaning. Restore those to continue it."
+    )
+    return [Objection(reason, [run.scope.advice(NextStep.START_FRESH)])]
 
 
-def _plan(launch: Launch) -> Plan:
-    """Do the slow reading first, and decide again under the lock. A lost race starts over."""
-    while True:
-        decision = decide(launch)
-        planned = _start(launch, decision) if isinstance(decision, Start) else _take_up(launch, decision)
-        if planned:
-            return planned
+def refuse(objections: Sequence[Objection]) -> None:
+    if objections:
+        advice = [advice for objection in objections for advice in objection.advice]
+        raise Refused(" ".join(objection.reason for objection in objections), advice=advice)
 
 
-def _start(launch: Launch, start: Start) -> Plan | None:
-    target, database = launch.target, launch.target.database
-    backfill = backfill_for(target, start)
-    settings = launch.settings_for(backfill)
-    refuse_objections(standing_objections(target, backfill), force=False)
-    collection = read_collection(target, backfill)
-    found = survey(target, backfill, collection, settings)
-    refuse_objections(found.objections, force=settings.force)
-    cuts = counting.split(database, collection, found.count.rows, settings.shards)
-    slow_walk = index_warning(database, collection, found.count.rows)
-    migrations.migrate(database)
-    if target.siblings:
-        here = {sibling.scope.tenant for sibling in target.siblings if _lives_with(sibling, target)}
-        roster.write(database, target.scope.name, here)
-
-    with journal(target, HOOK_LIMITS) as entries:
-        connection = entries.connection
-        again = admit(launch, connection)
-        if not isinstance(again, Start):
-            return None
-        entries.revoke_dead_workers()
-        if again.replaces:
-            entries.stop(again.replaces, Stop(StopCode.CANCELLED, "A fresh run replaced it.", launch.actor))
-        if overrides(backfill, "before_run"):
-            with session_on(backfill, database, connection, ddl=True) as session:
-                run_hook(session, backfill.before_run)
-        last = windows.last_key(connection, collection)
-        run = runs.create(
-            connection,
-            target.scope,
-            start.given,
-            count=found.count,
-            ends=[*(cut for cut in cuts if cut != last), last] if last else [None],
-            unmatched_ids=found.unmatched_ids,
-            signature=collection.signature,
-            settings=launch.lasting_overrides(),
-            retry_until=settings.retry_until,
-            launch_id=launch.id,
-            started_by=launch.actor,
-        )
-        about, forced = "" if found.count.exact else "about ", " (forced)" if found.objections else ""
-        message = f"Started run {run.id} over {about}{found.count.rows:,} rows{forced}."
-        entries.say(EventKind.STARTED, run.id, message, launch.actor, total=found.count.rows)
-        if slow_walk:
-            entries.say(EventKind.NOTE, run.id, slow_walk)
-        for name, ids in found.unmatched_ids.items():
-            listed = ", ".join(ids[:20]) + (", …" if len(ids) > 20 else "")
-            entries.say(EventKind.NOTE, run.id, f"{len(ids):,} of `{name}` matched no row: {listed}.")
-        return _planned(launch, entries, run)
+def already_running(scope: Scope, holder: str | None, summary: Summary | None = None) -> Refused:
+    facts = f"{scope} is already running: it is held by {holder}."
+    return Refused(facts, summary, advice=[scope.advice(NextStep.WAIT_OR_PAUSE)])
 
 
-def _take_up(launch: Launch, existing: Existing) -> Plan | None:
-    target, run = launch.target, existing.run
-    settings = None
-    if existing.action == "continue":
-        backfill = backfill_for(target, existing)
-        settings = launch.settings_for(backfill, run)
-        refuse_objections(standing_objections(target, backfill), force=False)
-        refuse_changed_walk(target, run, read_collection(target, backfill))
+def _named_run(state: State, launch: Launch) -> Run | None:
+    """The run that the launch means whatever its parameters: by id, as a retry of itself, or by `resume`."""
+    scope, spec = launch.target.scope, launch.spec
 
-    elif run.verified and not launch.origin:
-        again_from_the_start = target.scope.command("run", "--fresh")
-        message = f"Run {run.id} completed at {run.finished_at:%Y-%m-%d %H:%M %Z}, so nothing runs now."
-        message += f" To do it again, use {again_from_the_start}."
-        target.announce(Event(EventKind.NOTE, run.name, run.tenant or None, run.id, message))
+    def has_its_parameters(run: Run) -> bool:
+        return state.runs.was_started_with(run, validate(launch.target.cls.Params, spec.params))
 
-    with journal(target) as entries:
-        connection = entries.connection
-        again = admit(launch, connection)
-        if not isinstance(again, Existing) or (again.run.id, again.action) != (run.id, existing.action):
-            return None
-        if settings:
-            entries.revoke_dead_workers()
-            run, counts = entries.settle(run.id), tally.total(connection, run.id)
-            renewed: dict[str, Any] = {}
-            if not launch.automatic:  # a person's launch gives the breaker and the retries a new start
-                renewed = {"tried_before_launch": counts.tried, "failed_before_launch": counts.left_over}
-                renewed |= {"settings": launch.lasting_overrides(run)}
-                lease.reset_attempts(connection, run.id, 0 if run.status == Status.FAILED else settings.tries)
-                if run.status == Status.FAILED or not run.retry_until or run.retry_until < now():
-                    renewed |= {"exceptions": 0, "retry_until": settings.retry_until}
-            run = runs.change_status(connection, run, Status.RUNNING, launch_id=launch.id, **renewed)
-            message = f"Resumed run {run.id} after {counts.processed:,} rows."
-            entries.say(EventKind.RESUMED, run.id, message, launch.actor)
-        return _planned(launch, entries, run)
+    if spec.run_id:
+        run = state.runs.find(spec.run_id)
+        if run is None or run.scope != scope:
+            raise InvalidInput(
+                f"{scope} has no run {spec.run_id}.", advice=[scope.advice(NextStep.SEE_STATUS)]
+            )
+        return run
+    # A person may re-execute a launch with other parameters, and that is a new launch.
+    run = state.runs.of_launch(scope, launch.origin or launch.id)
+    if run and (spec.choices.resume or has_its_parameters(run)):
+        return run
+    if not spec.choices.resume:
+        return None
+    if (run := state.runs.latest(scope)) is None:
+        raise Refused(f"{scope} has no run to resume.", advice=[scope.advice(NextStep.START)])
+    if spec.params and not has_its_parameters(run):
+        raise InvalidInput(f"`resume` uses the stored parameters of run {run.id}. Launch it without any.")
+    return run
 
 
-def take_up_request(launch: Launch, entries: Journal, run_id: str | None) -> None:
-    if launch.request_id:
-        request = queue.find(entries.connection, launch.request_id)
-        if request is None or request.closed_at:
-            raise Refused(f"The queued request for {launch.target.scope} was withdrawn, so nothing runs.")
-        queue.picked_up(entries.connection, launch.request_id, launch.id, run_id)
+def _take_up(state: State, launch: Launch, run: Run) -> LaunchPlan:
+    summary, params = state.summaries.of_run(run.id, params=False), state.runs.params(run.id)
+    if summary.status is Status.COMPLETED:
+        return LaunchPlan(launch, "report", params, run)
+    if summary.status is Status.CANCELLED:
+        advice = [run.scope.advice(NextStep.START_FRESH)]
+        refusal = Refused(f"{run.scope} was cancelled. {summary.stop_reason}", summary, advice=advice)
+        return LaunchPlan(launch, "start", params, refusal=refusal)
+    planned = LaunchPlan(launch, "continue", params, run, refusal=_refusal_if_held(summary))
+    if not (planned.refusal or may_continue(_launcher(state, launch), summary.stop_code)):
+        planned.refusal = Refused.about(summary)
+    return planned
 
 
-def _planned(launch: Launch, entries: Journal, run: Run) -> Plan:
-    connection = entries.connection
-    take_up_request(launch, entries, run.id)
-    runs.remember_launch(connection, run, launch.id, launch.origin or launch.id)
-    parts = liveness.read_shards(launch.target.database, connection, tables.runs.c.id == run.id)
-    return Plan(entries.summary(run.id), [part.shard for part in parts if not part.finished])
+def _launcher(state: State, launch: Launch) -> Launcher:
+    if launch.launcher is not Launcher.PERSON:
+        return launch.launcher
+    request = state.queue.find(launch.request_id) if launch.request_id else None
+    if request and request.automatic:
+        return Launcher.OPERATOR
+    return Launcher.PERSON_WITH_RESUME if launch.spec.choices.resume else Launcher.PERSON
 
 
-def _lives_with(sibling: Target, target: Target) -> bool:
-    with suppress(Refused):  # one tenant's broken address must not stop another
-        return sibling.address == target.address
-    return False
+def _refusal_if_held(summary: Summary) -> Refused | None:
+    return already_running(summary.scope, ", ".join(summary.workers), summary) if summary.workers else None
+
+
+def _inside_migration() -> bool:
+    """Alembic points its `op` module at a migration for as long as one runs."""
+    return getattr(sys.modules.get("alembic.op"), "_proxy", None) is not None

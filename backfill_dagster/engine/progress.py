@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 
-from backfill_dagster.database import keys
 from backfill_dagster.engine.batch import Committed
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.events import Event, EventKind
-from backfill_dagster.state import event_log, summaries
+from backfill_dagster.state import failures
 
 REPORT_SECONDS = 3.0
 FIGURES = {
@@ -34,7 +33,7 @@ class Progress:
         self._rows += rows
         self._slowest = max(self._slowest, batch.seconds)
         for failure in batch.failed:
-            key = keys.label(failure.identity)
+            key = failures.label(failure.identity)
             data = {"key": key, "error": failure.error, "in_doubt": failure.in_doubt}
             target.announce(self._event(EventKind.ROW_FAILED, f"Row {key} failed: {failure.error}", data))
             with target.harmless("`on_row_failed`"):
@@ -56,14 +55,17 @@ class Progress:
         self._rate = latest if self._rate is None else (self._rate + latest) / 2
         # On the batch's own connection, which SQLite then does not take for another writer.
         with worker.transaction():
-            connection = worker.connection
+            state = worker.target.store.on(worker.connection)
             worker.lease.note(
-                connection, rows_per_second=self._rate, lag_seconds=self._pacer.reading.lag, throttle=throttle
+                worker.connection,
+                rows_per_second=self._rate,
+                lag_seconds=self._pacer.reading.lag,
+                throttle=throttle,
             )
-            summary = summaries.of_run(worker.database, connection, worker.run.id, params=False)
+            summary = state.summaries.of_run(worker.run.id, params=False)
             data = summary.model_dump(include=FIGURES) | {"batch_ms": round(self._slowest * 1000, 1)}
             event = self._event(EventKind.PROGRESS, summary.progress(), data | {"shard": worker.lease.shard})
-            event_log.append(connection, event)
+            state.events.append(event)
         self._since, self._due, self._throttle = moment, moment + REPORT_SECONDS, throttle
         self._rows, self._slowest = 0, 0.0
         worker.target.announce(event)

@@ -34,3 +34,10 @@ def stop_signals() -> Iterator[Callable[[], Stop | None]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+def pass_on(received: Stop | None, reported: StopCode | None) -> None:
+    """Send a signal again, to the handler that the caller had, unless the launch reports it as its stop."""
+    for number, stop in STOPS.items():
+        if stop is received and stop.code is not reported:
+            signal.raise_signal(number)

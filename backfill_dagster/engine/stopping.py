@@ -11,7 +11,6 @@ from backfill_dagster.engine.batch import Committed
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.errors import Unreachable
 from backfill_dagster.policy.breaker import Breaker
-from backfill_dagster.state import runs, tally
 from backfill_dagster.status import Status, Stop, StopCode
 
 NAP = 0.05
@@ -34,8 +33,8 @@ class Stopping:
         reason = self._breaker.record(batch.tally.processed + failed, failed)
         if failed and not reason:
             run = self._worker.run
-            with suppress(sa.exc.DBAPIError, Unreachable), self._worker.database.reading() as connection:
-                counts = tally.total(connection, run.id)
+            with suppress(sa.exc.DBAPIError, Unreachable), self._worker.target.store.reading() as state:
+                counts = state.shards.total(run.id)
                 since = counts.tried - run.tried_before_launch, counts.left_over - run.failed_before_launch
                 reason = self._breaker.judge(*since, "since the launch")
         if reason:
@@ -58,8 +57,8 @@ class Stopping:
         self._asked_at = time.monotonic()
         if self._worker.run.status != Status.RUNNING:
             return None
-        with suppress(sa.exc.DBAPIError, Unreachable), self._worker.database.reading() as connection:
-            return runs.standing_request(runs.get(connection, self._worker.run.id))
+        with suppress(sa.exc.DBAPIError, Unreachable), self._worker.target.store.reading() as state:
+            return state.runs.get(self._worker.run.id).stop_request
         return None
 
     def wait(self, seconds: float, *, held: bool = False) -> Stop | None:

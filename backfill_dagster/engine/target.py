@@ -13,7 +13,9 @@ import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, check_class, overrides
 from backfill_dagster.database import faults
-from backfill_dagster.database.connect import Database, Databases
+from backfill_dagster.database.collection import Collection
+from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases
+from backfill_dagster.database.dialect import Limits
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.database.sentry import Sentry
 from backfill_dagster.database.session import BatchSession, batch_session, run_hook
@@ -22,7 +24,10 @@ from backfill_dagster.events import Event, Subscriber
 from backfill_dagster.params import load, secret_values
 from backfill_dagster.privacy import ScrubbedLog
 from backfill_dagster.settings import suggest
+from backfill_dagster.state.store import StateTransaction, Store
 from backfill_dagster.status import Scope
+
+HOOK_LIMITS = Limits(statement=0, idle=0)  # `before_run`, `after_run` and `verify` may take their time
 
 
 class LagSource(Protocol):
@@ -44,10 +49,14 @@ class Deployment:
     resources: Mapping[str, Any] = field(default_factory=dict)
     log: logging.Logger = field(default_factory=lambda: logging.getLogger("backfill"))
     databases: Databases = field(default_factory=Databases)
+    _stores: dict[Database, Store] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def database(self) -> Database:
         return self.databases.get(self.url)
+
+    def store_of(self, database: Database) -> Store:
+        return self._stores.setdefault(database, Store(database))
 
 
 class _Resources:
@@ -75,6 +84,10 @@ class Target:
         return self.deployment.databases.get(*self.address)
 
     @cached_property
+    def store(self) -> Store:
+        return self.deployment.store_of(self.database)
+
+    @cached_property
     def address(self) -> tuple[str | sa.URL, str | None]:
         """The URL and schema of the tenant's data."""
         if self.tenant is None:
@@ -95,6 +108,14 @@ class Target:
 
     def describe(self, error: BaseException) -> str:
         return faults.describe(self.database.dialect, error, self.secrets)
+
+    @contextmanager
+    def transaction(self, limits: Limits = STATE_LIMITS) -> Iterator[StateTransaction]:
+        """Change the target's state. Subscribers hear the recorded events after the commit."""
+        with self.store.writing(self.scope, limits) as state:
+            yield state
+        for event in state.recorded:
+            self.announce(event)
 
     def announce(self, event: Event) -> None:
         for subscriber in self.deployment.subscribers:
@@ -128,6 +149,26 @@ def ask(backfill: Backfill, database: Database, hook: str) -> Any:
     """Call a hook that only reads."""
     with database.reading() as connection, session_on(backfill, database, connection) as session:
         return run_hook(session, getattr(backfill, hook))
+
+
+def objection_in(answer: object) -> str | None:
+    """What the answer of `guard` or `verify` holds against the run, if anything."""
+    if isinstance(answer, str):
+        return answer or None
+    return None if answer is None or answer else "it returned a false value"
+
+
+def read_collection(target: Target, backfill: Backfill) -> Collection:
+    database = target.database
+    with (
+        refusing_errors(database, f"Reading the collection of {target.scope}", target.secrets),
+        database.reading() as connection,
+        session_on(backfill, database, connection) as session,
+    ):
+        select = run_hook(session, backfill.collection)
+        collection = Collection(connection, database.dialect, select, backfill.key)
+        collection.check_statement(connection)
+        return collection
 
 
 @contextmanager

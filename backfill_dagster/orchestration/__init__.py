@@ -1,7 +1,7 @@
 """Backfills as Dagster assets, jobs, schedules and one sensor."""
 
+from backfill_dagster.orchestration.config import run_request
 from backfill_dagster.orchestration.definitions import build_definitions
-from backfill_dagster.orchestration.requests import run_request
 from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor
 
 __all__ = ["DatabaseResource", "LagMonitor", "build_definitions", "run_request"]

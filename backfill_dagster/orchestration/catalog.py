@@ -14,9 +14,10 @@ from typing import Any
 import dagster as dg
 
 from backfill_dagster.backfill import Backfill
+from backfill_dagster.database import faults
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.engine.target import Deployment
-from backfill_dagster.errors import InvalidInput
+from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
 from backfill_dagster.events import Subscriber
 from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.resources import (
@@ -40,6 +41,7 @@ class Catalog:
     resources: Mapping[str, Any] = field(default_factory=dict)  # of the whole code location
     definitions: dg.Definitions = field(default_factory=dg.Definitions)
     module: str | None = None  # where another process can load it from
+    folder: str = "."
 
     def get(self, name: str) -> type[Backfill]:
         if name not in self.backfills:
@@ -77,12 +79,13 @@ class Catalog:
             log=log,
         )
 
-    def among(self, resources: Mapping[str, Any]) -> Catalog:
-        """The catalog with the resources of the code location that it was merged into."""
-        return replace(self, resources=resources)
+    def among(self, resources: Mapping[str, Any] | None) -> Catalog:
+        """The catalog with the resources of the code location that it was merged into, if they are known."""
+        return self if resources is None else replace(self, resources=resources)
 
-    def in_repository(self, repository: dg.RepositoryDefinition | None) -> Catalog:
-        return self.among(repository.get_top_level_resources()) if repository else self
+
+class NoBackfills(InvalidInput):
+    """The module loads, but it is not the one with the backfills."""
 
 
 def catalog_of(defs: dg.Definitions) -> Catalog:
@@ -92,19 +95,33 @@ def catalog_of(defs: dg.Definitions) -> Catalog:
     return replace(catalog, resources=resources, definitions=defs)
 
 
-def load_catalog(module_name: str) -> Catalog:
-    """Import a code location from the working directory, as Dagster does."""
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, folder)
+def load_catalog(module_name: str, folder: Path = Path()) -> Catalog:
+    """Import a code location from a folder, as Dagster does, and explain what goes wrong in it."""
+    if sys.path[:1] != [root := str(folder.resolve())]:
+        sys.path.insert(0, root)
     try:
         module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise InvalidInput(
-            f"{module_name} cannot be imported: {error}. Run this in the project's folder, or name the "
-            "module that calls `build_definitions` with -m."
-        ) from None
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise InvalidInput(
+                f"There is no module {module_name}. Run this in the project's folder, or name the module "
+                "that calls `build_definitions` with -m."
+            ) from error
+        raise InvalidBackfill(f"{module_name} cannot be loaded. {_cause_and_fix(error)}") from error
     named = getattr(module, "defs", None)  # `@dg.definitions` makes it a function
     for found in [named() if callable(named) else named, *reversed(vars(module).values())]:
         if isinstance(found, dg.Definitions) and names.CATALOG in (found.resources or {}):
-            return replace(catalog_of(found), module=module_name)
-    raise InvalidInput(f"{module_name} defines no backfills. It needs `defs = build_definitions(...)`.")
+            return replace(catalog_of(found), module=module_name, folder=root)
+    raise NoBackfills(f"{module_name} defines no backfills. It needs `defs = build_definitions(...)`.")
+
+
+def _cause_and_fix(error: Exception) -> str:
+    if isinstance(error, BackfillError):
+        return str(error)
+    if isinstance(error, SyntaxError):
+        return f"{type(error).__name__} at {error.filename}:{error.lineno}: {error.msg}. Mend that line."
+    place = faults.place(error)
+    cause = f"{type(error).__name__}{place and f' at {place}'}: {str(error).rstrip('.')}."
+    if isinstance(error, ModuleNotFoundError):
+        return f"{cause} Install that package in this environment, or mend the import."
+    return f"{cause} Mend it; `backfill --traceback list` shows how it got there."

@@ -1,9 +1,8 @@
-"""A launch as Dagster run config: the Launchpad's schema, and the way there and back."""
+"""A launch's spec as Dagster run config: the Launchpad's schema, the way there and back, and run requests."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any, get_args
 
@@ -11,30 +10,16 @@ import dagster as dg
 import pydantic
 
 from backfill_dagster.backfill import Backfill, class_settings
+from backfill_dagster.engine.target import has_tenants
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.orchestration import names
 from backfill_dagster.params import describe, validate
 from backfill_dagster.params.fields import ParameterField
 from backfill_dagster.settings import GUARD_SETTINGS, LaunchSettings, checked
+from backfill_dagster.spec import LaunchSpec
 
 OFFERED = {name: info for name, info in LaunchSettings.model_fields.items() if name not in GUARD_SETTINGS}
 SCALARS: dict[str, type] = {"integer": int, "number": float, "boolean": bool}
-
-
-@dataclass(frozen=True)
-class RetryChoice:
-    """Which failed rows to process again. Without `keys`, all of them."""
-
-    keys: Sequence[str] = ()
-    limit: int | None = None
-
-
-@dataclass(frozen=True)
-class LaunchConfig:
-    params: Mapping[str, Any] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    run_id: str | None = None
-    retry_failed: RetryChoice | None = None
 
 
 def launchpad_schema(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[str, dg.Field]:
@@ -55,12 +40,13 @@ def launchpad_schema(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[s
     }
 
 
-def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[str, Any]) -> LaunchConfig:
+def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[str, Any]) -> LaunchSpec:
     """Reads the config as it was written, where Dagster has filled in no default."""
     written = run_config
     for level in ("ops", names.graph_name(cls), "config"):
         written = written.get(level) or {}
-    prefilled = _prefilled(cls, defaults)
+    # A prefilled value says nothing, except under `resume`, where it differs from the run's own setting.
+    prefilled = {} if written.get("resume") else _prefilled(cls, defaults)
     settings = {
         name: value
         for name, value in written.items()
@@ -73,39 +59,58 @@ def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[s
             value = f"env:{value['env']}" if parameter.kind == "secret" and value else value
             if not (settings.get("resume") and value == _shown(parameter)):
                 params[parameter.name] = value
-    retry = RetryChoice(tuple(written.get("retry_keys", ())), written.get("retry_limit"))
-    if retry.limit is not None and retry.limit < 1:
-        raise InvalidInput("`retry_limit` must be at least 1.")
-    if written.get("run_id") and (settings.get("fresh") or written.get("retry_failed")):
-        raise InvalidInput("`run_id` goes with neither `fresh` nor `retry_failed`: choose one.")
-    if not written.get("retry_failed"):
-        if retry != RetryChoice():
-            raise InvalidInput("`retry_keys` and `retry_limit` need `retry_failed: true`.")
-        return LaunchConfig(params, settings, written.get("run_id"))
-    if settings.get("dry_run") or settings.get("fresh"):
-        raise InvalidInput("`retry_failed` goes with neither `dry_run` nor `fresh`: choose one.")
-    return LaunchConfig(params, settings, retry_failed=retry)
+    retry = (
+        bool(written.get("retry_failed")),
+        tuple(written.get("retry_keys", ())),
+        written.get("retry_limit"),
+    )
+    return LaunchSpec(params, settings, written.get("run_id"), *retry)
 
 
-def write(cls: type[Backfill], launch: LaunchConfig) -> dict[str, Any]:
+def write(cls: type[Backfill], spec: LaunchSpec) -> dict[str, Any]:
     """The run config of a launch. Bad input is refused here, before Dagster stores any of it."""
-    if guards := GUARD_SETTINGS & set(launch.settings):
+    if guards := GUARD_SETTINGS & set(spec.settings):
         raise InvalidInput(f"A launch cannot change `{min(guards)}`. Use `force` to pass it.")
-    choices = checked(LaunchSettings, launch.settings, "for this launch")
-    config = choices.model_dump(mode="json", include=set(launch.settings))
-    if launch.params:
-        values = validate(cls.Params, launch.params).values
+    config = spec.settings_as_json()
+    values = validate(cls.Params, spec.params).values if spec.params or not spec.uses_stored_params else {}
+    if spec.params:
         config["params"] = {
             parameter.name: _configured(cls, parameter, values[parameter.name])
             for parameter in describe(cls.Params)
-            if parameter.name in launch.params
+            if parameter.name in spec.params
         }
-    if launch.run_id:
-        config["run_id"] = launch.run_id
-    if retry := launch.retry_failed:
-        config |= {"retry_failed": True, "retry_keys": list(retry.keys)}
-        config |= {} if retry.limit is None else {"retry_limit": retry.limit}
+    if spec.run_id:
+        config["run_id"] = spec.run_id
+    if spec.retry_failed:
+        config |= {"retry_failed": True, "retry_keys": list(spec.retry_keys)}
+        config |= {} if spec.retry_limit is None else {"retry_limit": spec.retry_limit}
     return {"ops": {names.graph_name(cls): {"config": config}}}
+
+
+def run_request(
+    cls: type[Backfill],
+    *,
+    params: Mapping[str, Any] | None = None,
+    tenant: Any = None,
+    run_key: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    **settings: Any,
+) -> dg.RunRequest:
+    """A checked request, for your own schedule or sensor on the backfill's job."""
+    if has_tenants(cls) == (tenant is None):
+        raise InvalidInput(f"{cls.name} {'needs a `tenant`' if tenant is None else 'has no tenants'}.")
+    return request_for(cls, LaunchSpec(params or {}, settings), tenant, run_key, tags)
+
+
+def request_for(
+    cls: type[Backfill],
+    spec: LaunchSpec,
+    tenant: Any,
+    run_key: str | None = None,
+    tags: Mapping[str, str] | None = None,
+) -> dg.RunRequest:
+    partition = None if tenant is None else str(tenant)
+    return dg.RunRequest(run_key, write(cls, spec), tags, job_name=cls.name, partition_key=partition)
 
 
 def _prefilled(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[str, Any]:

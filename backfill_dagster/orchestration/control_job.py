@@ -12,10 +12,9 @@ from backfill_dagster.engine.target import open_target
 from backfill_dagster.errors import BackfillError
 from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.endings import failure
-from backfill_dagster.orchestration.step import actor_of
+from backfill_dagster.orchestration.step import actor_of, failure, wording_of
 
-ACTIONS = {"pause": control.pause, "cancel": control.cancel}
+ACTIONS = {"pause": control.pause, "cancel": control.cancel, "withdraw": control.withdraw}
 
 
 def control_job(catalog: Catalog) -> dg.JobDefinition:
@@ -30,7 +29,11 @@ def control_job(catalog: Catalog) -> dg.JobDefinition:
         name=f"{names.CONTROL_JOB}__stop",
         config_schema={
             "backfill": dg.Field(known, description="The backfill to stop."),
-            "action": dg.Field(actions, default_value="pause", description="A pause can be resumed."),
+            "action": dg.Field(
+                actions,
+                default_value="pause",
+                description="A pause can be resumed. `withdraw` drops only what is queued.",
+            ),
             "tenant": dg.Field(dg.Noneable(str), default_value=None, description="Where it has tenants."),
             "reason": dg.Field(str, default_value="", description="Stored with the run."),
         },
@@ -48,7 +51,7 @@ def control_job(catalog: Catalog) -> dg.JobDefinition:
             refusal = failure(context, error)
         else:
             waiting = f"{summary.scope} will stop after the batch in flight."
-            context.log.info(waiting if summary.requested else summary.sentence())
+            context.log.info(waiting if summary.requested else summary.sentence(wording_of(context.run)))
             return
         raise refusal
 

@@ -66,7 +66,7 @@ def build_definitions(
         raise InvalidInput(f"The resource key {min(taken)!r} is taken. Give yours another.")
     jobs = {cls: _job(catalog, cls) for cls in catalog.backfills.values()}
     return dg.Definitions(
-        assets=[backfill_asset(catalog, cls) for cls in jobs],
+        assets=[backfill_asset(cls, default_settings) for cls in jobs],
         jobs=[*jobs.values(), control_job(catalog)] if jobs else [],
         schedules=[schedule_for(catalog, cls, job) for cls, job in jobs.items() if cls.cron],
         sensors=[backfill_sensor(catalog, list(jobs.values()))] if jobs else [],

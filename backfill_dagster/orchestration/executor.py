@@ -13,16 +13,15 @@ from typing import Any
 import dagster as dg
 
 from backfill_dagster.backfill import Backfill
-from backfill_dagster.engine.admission import Start
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.plan import backfill_for, decide
+from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.signals import STOPS
 from backfill_dagster.engine.target import open_target
 from backfill_dagster.errors import BackfillError
-from backfill_dagster.orchestration import config, names
+from backfill_dagster.orchestration import compat, config
 from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.orchestration.step import TERMINATED, is_terminated, stop_own_run
-from backfill_dagster.state import liveness, tables
+from backfill_dagster.spec import Action
 from backfill_dagster.status import Stop
 
 OPTIONS: dict[str, Any] = {"retries": {"enabled": {}}, "max_concurrent": 64}
@@ -33,16 +32,10 @@ def is_parallel(
 ) -> bool:
     """Whether the launch will have several shards to work on at once."""
     with suppress(Exception), catalog.deployment() as deployment:  # the plan op reports what is wrong
-        given = config.read(cls, catalog.defaults, run_config)
-        target = open_target(cls, deployment, tenant)
-        launch = Launch(target, given.params, given.settings, run_id=given.run_id)
-        if given.retry_failed or launch.choices.dry_run or target.database.dialect.single_writer:
-            return False
-        if isinstance(decision := decide(launch), Start):
-            return launch.settings_for(backfill_for(target, decision)).shards > 1
-        with target.database.reading() as connection:
-            shards = liveness.read_shards(target.database, connection, tables.runs.c.id == decision.run.id)
-        return sum(not shard.finished for shard in shards) > 1
+        launch = Launch(open_target(cls, deployment, tenant), config.read(cls, catalog.defaults, run_config))
+        if launch.spec.action is Action.RUN and not launch.target.database.dialect.single_writer:
+            planned = plan(launch)
+            return not planned.refusal and planned.shards_to_walk() > 1
     return False
 
 
@@ -65,8 +58,10 @@ class _ByShards(dg.Executor):
 
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
         run, instance = plan_context.dagster_run, self._context.instance
-        tenant = run.tags.get(names.PARTITION_TAG)
-        parallel = not instance.is_ephemeral and is_parallel(self._catalog, self._cls, tenant, run.run_config)
+        tenant = run.tags.get(compat.PARTITION_TAG)
+        parallel = not compat.is_ephemeral(instance) and is_parallel(
+            self._catalog, self._cls, tenant, run.run_config
+        )
         executor = self._build(dg.multiprocess_executor if parallel else dg.in_process_executor)
         with _passing_sigterm_on(to_children=parallel) as sigterm:
             try:

@@ -21,13 +21,9 @@ NAME_TAG = "backfill/name"
 ACTOR_TAG = "backfill/actor"
 REQUEST_TAG = "backfill/request"
 AUTOMATIC_TAG = "backfill/automatic"
-ERRAND_TAG = "backfill/errand"  # what the sensor launched the run for
-MISFIRES_TAG = "backfill/misfires"  # the runs before it that ended without taking the errand up
-
-PARTITION_TAG = "dagster/partition"
-RETRY_NUMBER_TAG = "dagster/retry_number"
-WILL_RETRY_TAG = "dagster/will_retry"
-RETRIED_BY_TAG = "dagster/auto_retry_run_id"
+TERMINAL_TAG = "backfill/terminal"  # the `backfill` command is executing the job
+PENDING_TAG = "backfill/errand"  # the key of the pending launch that the sensor made the run for
+MISFIRES_TAG = "backfill/misfires"  # the runs before it that ended without taking that launch up
 
 
 def graph_name(cls: type[Backfill]) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import dagster as dg
 
+from backfill_dagster.advice import advised
 from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.orchestration.resources import from_environment
@@ -51,7 +52,7 @@ class Notices:
                 service = apprise.Apprise()
                 delivered = service.add(from_environment(url)) and service.notify(
                     title=_as_text(title),
-                    body=_as_text(event.message),
+                    body=_as_text(advised(event.message, event.advice)),
                     body_format=apprise.NotifyFormat.TEXT,
                     notify_type=apprise.NotifyType.SUCCESS if done else apprise.NotifyType.FAILURE,
                 )

@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import dagster as dg
 
-from backfill_dagster.database.connect import Database
 from backfill_dagster.events import Event
+from backfill_dagster.orchestration import compat
 from backfill_dagster.orchestration.reporting import EVENT_ID, observation
-from backfill_dagster.state import event_log
+from backfill_dagster.state.store import Store
 
 LONGEST_TICK = 120
 REMEMBERED = 5000
@@ -25,39 +25,37 @@ class Outbox:
     def __init__(self, instance: dg.DagsterInstance) -> None:
         self._instance = instance
         self._unmarked: dict[str, dict[str, None]] = {}  # by backfill, the ids that Dagster has already
-        self._in_doubt: set[str] = set()  # backfills whose latest event may or may not have arrived
+        self._unsure: set[str] = set()  # backfills whose latest event may or may not have arrived
         self.emitted = 0
 
-    def emit(self, database: Database, events: Sequence[Event], deadline: float) -> None:
+    def emit(self, store: Store, events: Sequence[Event], deadline: float) -> None:
         """Emit a database's events up to the deadline. Later ticks take the rest."""
         sent = []
         for event in events:
-            if time.monotonic() > deadline or event.name in self._in_doubt:
+            if time.monotonic() > deadline or event.name in self._unsure:
                 break
             unmarked = self._opened(event.name)
             if event.id not in unmarked:
-                self._in_doubt.add(event.name)
+                self._unsure.add(event.name)
                 self._instance.report_runless_asset_event(observation(event))
-                self._in_doubt.remove(event.name)
+                self._unsure.remove(event.name)
                 unmarked[event.id] = None
                 self.emitted += 1
             sent.append(event)
         if sent:
-            with database.writing() as connection:
-                event_log.mark_emitted(connection, [event.id for event in sent])
+            store.mark_emitted([event.id for event in sent])
         for event in sent:
             del self._unmarked[event.name][event.id]
 
     def close(self) -> None:
         """A tick that ends without this leaves its notes open."""
         for name, unmarked in self._unmarked.items():
-            if name not in self._in_doubt:
+            if name not in self._unsure:
                 self._write_note(name, unmarked, None)
 
     def _opened(self, name: str) -> dict[str, None]:
         if name not in self._unmarked:
-            stored = self._instance.daemon_cursor_storage.get_cursor_values({_key(name)})
-            note = json.loads(stored.get(_key(name), "{}"))
+            note = json.loads(compat.read_note(self._instance, _key(name)) or "{}")
             known = note.get("unmarked", [])
             if began := note.get("began"):
                 known += self._ids_emitted(name, began)
@@ -67,7 +65,7 @@ class Outbox:
 
     def _write_note(self, name: str, unmarked: Collection[str], began: float | None) -> None:
         note = json.dumps({"unmarked": list(unmarked)[-REMEMBERED:], "began": began})
-        self._instance.daemon_cursor_storage.set_cursor_values({_key(name): note})
+        compat.write_note(self._instance, _key(name), note)
 
     def _ids_emitted(self, name: str, began: float) -> Iterator[str]:
         window = dg.AssetRecordsFilter(

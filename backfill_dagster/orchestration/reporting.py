@@ -1,4 +1,4 @@
-"""Events and summaries in Dagster's terms. Whatever a user wrote goes in as text."""
+"""Events, summaries and advice in Dagster's terms. Whatever a user wrote goes in as text."""
 
 from __future__ import annotations
 
@@ -8,12 +8,40 @@ from typing import Any
 
 import dagster as dg
 
+from backfill_dagster.advice import Advice, NextStep, Wording, advised
 from backfill_dagster.events import Event, EventKind
+from backfill_dagster.orchestration import names
 from backfill_dagster.status import Summary
 
 EVENT_ID = "event_id"
-WARNINGS = {EventKind.THROTTLE, EventKind.RETRYING, EventKind.PAUSED, EventKind.FAILED}
+WARNINGS = {EventKind.INTERRUPTED, EventKind.THROTTLE, EventKind.RETRYING, EventKind.PAUSED, EventKind.FAILED}
 COUNTS = {"run_id", "processed", "changed", "failed", "skipped", "in_doubt", "batches"}
+
+
+def for_dagster(advice: Advice) -> str:
+    """The wording for Dagster's UI and `dagster job execute`, where a launch is its run config."""
+    job = advice.name + (f" (partition {advice.tenant})" if advice.tenant else "")
+
+    def control(action: str) -> str:
+        return f"the job {names.CONTROL_JOB} and `action: {action}`"
+
+    return {
+        NextStep.START: f"To start one, launch {job} without `resume`.",
+        NextStep.RESUME: f"To continue it, launch {job} with `resume: true`.",
+        NextStep.VERIFY: f"To verify it, launch {job} with `resume: true`.",
+        NextStep.START_FRESH: f"To start again from the first row, launch {job} with `fresh: true`.",
+        NextStep.FORCE: "To go ahead anyway, launch it with `force: true`.",
+        NextStep.RETRY_FAILED_ROWS: (
+            f"To retry the failed rows, launch {job} with `retry_failed: true`. The console lists them."
+        ),
+        NextStep.SETTLE_DOUBTS: f"Settle the doubts in the console, or with {advice.command('doubts')}.",
+        NextStep.WAIT_OR_PAUSE: f"Wait for it, or stop it with {control('pause')}.",
+        NextStep.WAIT_OR_WITHDRAW: f"Wait for it, or withdraw it with {control('withdraw')}.",
+        NextStep.FINISH_OR_CANCEL: (
+            f"Finish it by launching {job} with `resume: true`, or drop it with {control('cancel')}."
+        ),
+        NextStep.SEE_STATUS: f"The events of the asset {advice.name} name its runs.",
+    }[advice.step]
 
 
 def observation(event: Event) -> dg.AssetObservation:
@@ -29,12 +57,13 @@ def figures(summary: Summary) -> dict[str, Any]:
     return _present(summary.model_dump(include=COUNTS))
 
 
-def report_to(context: dg.OpExecutionContext, event: Event) -> None:
+def report_to(context: dg.OpExecutionContext, wording: Wording, event: Event) -> None:
     """A log line takes longer than a batch should, so batches and rows get none."""
     if event.kind is EventKind.PROGRESS:
         context.log_event(observation(event))
     if event.kind not in {EventKind.BATCH, EventKind.ROW_FAILED}:
-        context.log.log(logging.WARNING if event.kind in WARNINGS else logging.INFO, event.message)
+        level = logging.WARNING if event.kind in WARNINGS else logging.INFO
+        context.log.log(level, advised(event.message, event.advice, wording))
 
 
 def _present(values: Mapping[str, Any]) -> dict[str, Any]:

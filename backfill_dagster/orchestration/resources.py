@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import dagster as dg
 import pydantic
 
 from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.orchestration import compat
 from backfill_dagster.privacy import scrub
 from backfill_dagster.settings import ThrottleSettings, checked, suggest
 from backfill_dagster.state.replica_lag import measured_lag
@@ -57,11 +59,11 @@ def from_environment(value: Any) -> Any:
     """The value, with each EnvVar in it read."""
     if isinstance(value, list):
         return [from_environment(item) for item in value]
-    if not hasattr(value, "env_var_name"):
+    if (name := compat.variable_name(value)) is None:
         return value
-    if (found := value.get_value()) is None:
-        raise InvalidInput(f"The environment variable {value.env_var_name} is not set. Set it and try again.")
-    return found
+    if name not in os.environ:
+        raise InvalidInput(f"The environment variable {name} is not set. Set it and try again.")
+    return os.environ[name] if isinstance(value, str) else int(os.environ[name])
 
 
 def with_environment(resource: Resource) -> Resource:

@@ -10,19 +10,17 @@ import dagster as dg
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.target import Target, all_targets, has_tenants
 from backfill_dagster.errors import InvalidBackfill, Refused
-from backfill_dagster.orchestration import names
+from backfill_dagster.orchestration import compat, names
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.config import LaunchConfig
-from backfill_dagster.orchestration.requests import request_for
+from backfill_dagster.orchestration.config import request_for
+from backfill_dagster.orchestration.reporting import for_dagster
 from backfill_dagster.params import describe
-from backfill_dagster.policy.guards import frozen
-from backfill_dagster.state.columns import now
-from backfill_dagster.status import CHAIN_GOES_ON, Status, StopCode, Summary
+from backfill_dagster.spec import LaunchSpec
+from backfill_dagster.status import Launcher, Status, Summary, may_continue
 
-# The next tick continues a run that stopped for one of these. Any other stop waits for a person.
-PASSING = {None, *CHAIN_GOES_ON, StopCode.THROTTLE, StopCode.LOCK_TIMEOUT}
 # Not STARTED: a killed run stays so, and only its lease can say whether it is live.
 WAITING = [dg.DagsterRunStatus.QUEUED, dg.DagsterRunStatus.STARTING]
 
@@ -33,10 +31,10 @@ def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -
 
     def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.SkipReason | dg.RunRequest]:
         try:
-            with catalog.in_repository(context.repository_def).deployment() as deployment:
-                due, reasons = _sort_out(context.instance, cls, all_targets(cls, deployment))
+            with catalog.among(compat.location_resources(context)).deployment() as deployment:
+                due, reasons = _due_and_skipped(context.instance, cls, all_targets(cls, deployment))
         except Refused as refusal:
-            due, reasons = [], [str(refusal)]
+            due, reasons = [], [refusal.worded(for_dagster)]
         skipped = " ".join(reasons[:5]) + (f" {len(reasons) - 5:,} more skip." if len(reasons) > 5 else "")
         if not due:
             yield dg.SkipReason(skipped or f"{cls.name} has no tenants.")
@@ -46,7 +44,7 @@ def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -
             tenants = [target.scope.tenant for target in due]
             context.instance.add_dynamic_partitions(names.partitions_name(cls), tenants)
         for target in due:
-            yield request_for(cls, LaunchConfig(), target.tenant, target.scope.tenant or None)
+            yield request_for(cls, LaunchSpec(), target.tenant, target.scope.tenant or None)
 
     try:
         ZoneInfo(cls.cron_timezone)
@@ -65,12 +63,12 @@ def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -
         ) from None
 
 
-def _sort_out(
+def _due_and_skipped(
     instance: dg.DagsterInstance, cls: type[Backfill], targets: list[Target]
 ) -> tuple[list[Target], list[str]]:
     """The targets to launch, and a reason for each of the others."""
-    under_way = instance.get_runs(dg.RunsFilter(job_name=cls.name, statuses=WAITING))
-    launched = {run.tags.get(names.PARTITION_TAG, "") for run in under_way}
+    under_way = instance.get_run_records(dg.RunsFilter(job_name=cls.name, statuses=WAITING))
+    launched = {record.dagster_run.tags.get(compat.PARTITION_TAG, "") for record in under_way}
     due, reasons = [], []
     for target, summary in zip(targets, control.statuses(targets), strict=True):
         waiting = target.scope.tenant in launched and f"{target.scope} has a Dagster run waiting to start."
@@ -82,15 +80,16 @@ def _sort_out(
 
 
 def _reason_to_skip(target: Target, summary: Summary) -> str | None:
-    if summary.problem or summary.stop_code not in PASSING:
-        return summary.sentence()
+    if summary.problem or not may_continue(Launcher.SCHEDULE, summary.stop_code):
+        return summary.sentence(for_dagster)
     if summary.workers or summary.status is Status.RUNNING:
         return f"{target.scope} is still running."
     if summary.queued:
         return f"{target.scope}: {summary.queued}"
     try:
-        settings = Launch(target).settings_for(target.instance({}, need_secrets=False))
+        planned = plan(Launch(target, launcher=Launcher.SCHEDULE), need_secrets=False)
+        if planned.refusal:
+            raise planned.refusal
+        return planned.freeze and f"{target.scope}: {planned.freeze}"
     except Refused as refusal:
-        return str(refusal)
-    freeze = frozen(settings.freeze_windows, now())
-    return freeze and f"{target.scope}: {freeze}"
+        return refusal.worded(for_dagster)

@@ -13,16 +13,22 @@ from typing import Any
 import dagster as dg
 import sqlalchemy as sa
 
-from backfill_dagster.database.connect import Database
 from backfill_dagster.engine.target import Deployment, Target, all_targets, has_tenants
 from backfill_dagster.errors import BackfillError
 from backfill_dagster.events import Event
-from backfill_dagster.orchestration import names
+from backfill_dagster.orchestration import compat, names
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.errands import Dispatcher, Errand
 from backfill_dagster.orchestration.outbox import Outbox
-from backfill_dagster.orchestration.reaping import PATIENCE, reap, silent_runs
-from backfill_dagster.state import event_log, migrations, queue, runs, summaries
+from backfill_dagster.orchestration.relaunch import (
+    WORKERLESS_SECONDS,
+    PendingLaunch,
+    Relauncher,
+    end_if_dead,
+    silent_runs,
+)
+from backfill_dagster.spec import Action
+from backfill_dagster.state.queue import QueuedLaunch
+from backfill_dagster.state.runs import Run
 from backfill_dagster.status import Scope, Status
 
 INTERVAL = 5
@@ -32,10 +38,11 @@ EVENTS_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
-class News:
-    database: Database
+class Backlog:
+    """What one database holds for the sensor."""
+
     events: list[Event]
-    errands: list[Errand]
+    pending: list[PendingLaunch]
 
 
 def backfill_sensor(catalog: Catalog, jobs: Sequence[Any]) -> dg.SensorDefinition:
@@ -47,7 +54,7 @@ def backfill_sensor(catalog: Catalog, jobs: Sequence[Any]) -> dg.SensorDefinitio
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def sensor(context):  # type: ignore[no-untyped-def]
-        located = catalog.in_repository(context.repository_def)
+        located = catalog.among(compat.location_resources(context))
         try:
             with located.deployment() as deployment:
                 return Tick(context, located, deployment).run()
@@ -64,9 +71,11 @@ class Tick:
         memory = json.loads(context.cursor or "{}")
         self._start: int = memory.get("start", 0)
         self._silent_since = {
-            key: at for key, at in memory.get("silent_since", {}).items() if time.time() - at < 4 * PATIENCE
+            key: at
+            for key, at in memory.get("silent_since", {}).items()
+            if time.time() - at < 4 * WORKERLESS_SECONDS
         }
-        self._dispatcher = Dispatcher(context.instance, self._silent_since)
+        self._relauncher = Relauncher(context.instance, self._silent_since)
         self._requests: list[dg.RunRequest] = []
         self._problems: list[str] = []
 
@@ -76,7 +85,7 @@ class Tick:
         events = Outbox(self._context.instance)
         visited = self._visit(groups[start:] + groups[:start], events)
         events.close()
-        self._reap({target.scope: target for group in groups for target in group})
+        self._end_dead_runs({target.scope: target for group in groups for target in group})
         trouble = " ".join(list(dict.fromkeys(self._problems))[:3])
         if trouble:
             self._context.log.warning("%s problem(s): %s", len(self._problems), trouble)
@@ -92,12 +101,12 @@ class Tick:
         """By address, since even a connection pool for each of a thousand databases takes time to make."""
         groups: dict[object, list[Target]] = {}
         for cls in self._catalog.backfills.values():
-            with self._apart(Target(cls, self._deployment)):
+            with self._collecting_problems(Target(cls, self._deployment)):
                 targets = all_targets(cls, self._deployment)
                 if has_tenants(cls):
                     self._keep_partitions(names.partitions_name(cls), [t.scope.tenant for t in targets])
                 for target in targets:
-                    with self._apart(target):
+                    with self._collecting_problems(target):
                         groups.setdefault(target.address, []).append(target)
         return list(groups.values())
 
@@ -118,32 +127,32 @@ class Tick:
                 if visited and time.monotonic() > self._deadline:
                     break
                 visited += 1
-                with self._apart(group[0]):
+                with self._collecting_problems(group[0]):
                     try:
-                        news = reading.result(max(self._deadline - time.monotonic(), 1))
+                        backlog = reading.result(max(self._deadline - time.monotonic(), 1))
                     except TimeoutError:
                         raise BackfillError("Its database has not answered.") from None
-                    for errand in news.errands:
-                        self._dispatch(errand)
-                    events.emit(news.database, news.events, max(self._deadline, time.monotonic() + 1))
+                    for pending in backlog.pending:
+                        self._dispatch(pending)
+                    events.emit(group[0].store, backlog.events, max(self._deadline, time.monotonic() + 1))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return visited
 
-    def _dispatch(self, errand: Errand) -> None:
+    def _dispatch(self, pending: PendingLaunch) -> None:
         if time.monotonic() < self._deadline + 1:
-            with self._apart(errand.target):
-                if request := self._dispatcher.dispatch(errand):
+            with self._collecting_problems(pending.target):
+                if request := self._relauncher.dispatch(pending):
                     self._requests.append(request)
 
-    def _reap(self, targets: dict[Scope, Target]) -> None:
+    def _end_dead_runs(self, targets: dict[Scope, Target]) -> None:
         for scope, run in silent_runs(self._context.instance, self._catalog.backfills):
             if scope in targets and time.monotonic() < self._deadline + 2:
-                with self._apart(targets[scope]):
-                    reap(self._context.instance, targets[scope], run)
+                with self._collecting_problems(targets[scope]):
+                    end_if_dead(self._context.instance, targets[scope], run)
 
     @contextmanager
-    def _apart(self, target: Target) -> Iterator[None]:
+    def _collecting_problems(self, target: Target) -> Iterator[None]:
         """One tenant's trouble spoils nothing else."""
         try:
             yield
@@ -153,26 +162,19 @@ class Tick:
             self._problems.append(f"{target.scope}: {target.describe(error)}.")
 
 
-def _read(group: list[Target]) -> News:
-    database, targets = group[0].database, {target.scope: target for target in group}
-    with database.reading() as connection:
-        if migrations.stored_version(database, connection) != migrations.VERSION:
-            return News(database, [], [])
-        events = event_log.unemitted(connection, {scope.name for scope in targets}, EVENTS_AT_ONCE)
-        requests = queue.open_requests(connection)
-        running = {runs.scope_of(run): run for run in runs.running(connection)}
-        found = summaries.matching(database, connection, runs.RUNNING) if running else []
-    summarised = {summary.scope: summary for summary in found if summary.scope in running}
-    queued = [(Scope(request.name, request.tenant), request) for request in requests]
-    driven = {scope for scope, request in queued if request.action == "run"}
-    dead = [
-        s for s, summary in summarised.items() if summary.status is Status.INTERRUPTED and s not in driven
+def _read(group: list[Target]) -> Backlog:
+    targets = {target.scope: target for target in group}
+    with group[0].store.reading() as state:
+        events = state.events.unemitted({scope.name for scope in targets}, EVENTS_AT_ONCE)
+        requests, runs = state.queue.open(), {run.id: run for run in state.runs.running()}
+        summaries = state.summaries.running() if runs else []
+    running = {s.scope: (runs[s.run_id], s) for s in summaries if s.run_id in runs}
+    driven = {request.scope for request in requests if request.action is Action.RUN}
+    dead = [run for run, s in running.values() if s.status is Status.INTERRUPTED and run.scope not in driven]
+    sources: list[Run | QueuedLaunch] = [*dead, *requests]
+    pending = [
+        PendingLaunch(targets[source.scope], source, *running.get(source.scope, (None, None)))
+        for source in sources
+        if source.scope in targets
     ]
-    errands = [
-        Errand(
-            targets[scope], running[scope] if scope in summarised else None, summarised.get(scope), request
-        )
-        for scope, request in [*((scope, None) for scope in dead), *queued]
-        if scope in targets
-    ]
-    return News(database, events, errands)
+    return Backlog(events, pending)

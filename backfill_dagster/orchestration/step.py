@@ -5,71 +5,59 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import dagster as dg
 import sqlalchemy as sa
 
+from backfill_dagster.advice import Wording, for_terminal
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine import control
-from backfill_dagster.engine.attempts import AttemptFailed
 from backfill_dagster.engine.execute import back_off, stop_run
 from backfill_dagster.engine.launch import Launch, local_user
+from backfill_dagster.engine.shard import AttemptFailed
 from backfill_dagster.engine.signals import stop_signals
 from backfill_dagster.engine.target import Deployment, has_tenants, open_target
-from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
-from backfill_dagster.orchestration import config, names, relay, reporting
+from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput, Refused
+from backfill_dagster.orchestration import compat, config, names, reporting
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.config import RetryChoice
-from backfill_dagster.orchestration.endings import failure, retry
 from backfill_dagster.privacy import scrub
-from backfill_dagster.status import Stop, StopCode
+from backfill_dagster.status import Launcher, Stop, StopCode
 
 Result = TypeVar("Result")
 
 TERMINATED = Stop(StopCode.TERMINATED, "Terminated in Dagster.")
 CANCELED = {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED}
 POLL_SECONDS = 1
-
-
-@dataclass(frozen=True)
-class Step:
-    context: dg.OpExecutionContext
-    launch: Launch
-    retry_failed: RetryChoice | None
+REFUSAL = "refusal"  # the key, in a failure's metadata, of the refusal's class
 
 
 def resource_keys(cls: type[Backfill]) -> set[str]:
-    return {names.DATABASE, names.LAG_MONITOR, *cls.required_resource_keys}
+    return {names.CATALOG, names.DATABASE, names.LAG_MONITOR, *cls.required_resource_keys}
 
 
-def run_step(
-    context: dg.OpExecutionContext, catalog: Catalog, cls: type[Backfill], body: Callable[[Step], Result]
-) -> Result:
+def run_step(context: dg.OpExecutionContext, cls: type[Backfill], body: Callable[[Launch], Result]) -> Result:
     """Errors are raised outside the handlers, so that Dagster stores no cause that could quote a row."""
-    deployment, launch = deployment_of(context, catalog), None
-    ending: BaseException
+    deployment, launch = _deployment(context, cls), None
+    ending: Exception
     with deployment.databases, stop_signals() as signalled:
         try:
-            given = config.read(cls, catalog.defaults, context.run.run_config)
-            target = open_target(cls, deployment, _tenant(context.run, cls))
-            launch = replace(
-                _provenance(context.run, Launch(target, given.params, given.settings, run_id=given.run_id)),
-                interruption=_interruption(context, signalled),
-            )
+            launch = _launch(context.run, cls, deployment, _interruption(context, signalled))
             try:
-                return body(Step(context, launch, given.retry_failed))
+                return body(launch)
             except AttemptFailed as failed:
                 # Dagster's own wait is deaf to Ctrl-C, Terminate, pause and cancel, so the step waits here.
                 back_off(launch, failed.delay)
                 if launch.interruption():
-                    return body(Step(context, launch, given.retry_failed))
-                ending = retry(context, failed)
+                    return body(launch)
+                # The engine counts the attempts, so Dagster is always allowed one more.
+                again = dg.RetryRequested(context.retry_number + 1)
+                ending = compat.without_traceback(again, failed.facts, type(failed).__name__)
         except BackfillError as error:
             if launch and isinstance(error, InvalidInput | InvalidBackfill):
-                stop_own_run(launch, Stop(StopCode.ERROR, str(error)))
+                stop_own_run(launch, Stop(StopCode.ERROR, error.facts))
             ending = failure(context, error)
         except KeyboardInterrupt:
             ending = failure(context, BackfillError("Interrupted. The batch in flight was rolled back."))
@@ -77,6 +65,16 @@ def run_step(
             problem = launch.target.describe(error) if launch else scrub(repr(error))
             ending = failure(context, BackfillError(f"{problem.rstrip('.')}. Launch it again to resume."))
     raise ending
+
+
+def failure(context: dg.OpExecutionContext, error: BackfillError) -> Exception:
+    """An ending that Dagster must not retry, as a step or as a run."""
+    compat.forbid_run_retry(context.instance, context.run_id)
+    message, kind = error.worded(wording_of(context.run)), type(error).__name__
+    metadata = reporting.figures(error.summary) if error.summary else {}
+    if isinstance(error, Refused):
+        metadata[REFUSAL] = kind
+    return compat.without_traceback(dg.Failure(message, metadata, allow_retries=False), message, kind)
 
 
 def stop_own_run(launch: Launch, stop: Stop) -> None:
@@ -87,45 +85,59 @@ def stop_own_run(launch: Launch, stop: Stop) -> None:
             stop_run(launch, stop)
 
 
-def _tenant(run: dg.DagsterRun, cls: type[Backfill]) -> str | None:
-    """In a job of several assets, the partition may be that of the others."""
-    return run.tags.get(names.PARTITION_TAG) if has_tenants(cls) or run.job_name == cls.name else None
-
-
-def deployment_of(context: dg.OpExecutionContext, catalog: Catalog) -> Deployment:
-    resources = context.resources.original_resource_dict
-    deployment = catalog.deployment_on(
-        resources[names.DATABASE], resources[names.LAG_MONITOR], resources, context.log
-    )
-    deployment.subscribers = [partial(reporting.report_to, context), *relay.listeners(), *catalog.subscribers]
-    return deployment
-
-
 def actor_of(run: dg.DagsterRun) -> str:
     if actor := _own_tags(run).get(names.ACTOR_TAG) or run.tags.get("user"):
         return actor
     for kind in ("schedule", "sensor"):
         if name := _own_tags(run).get(f"dagster/{kind}_name"):
             return f"the {kind} {name}"
-    return "a Dagster user" if run.remote_job_origin else local_user()
+    return "a Dagster user" if compat.came_through_dagsters_servers(run) else local_user()
+
+
+def wording_of(run: dg.DagsterRun) -> Wording:
+    """Advice is worded for where the person is: at the `backfill` command, or else in Dagster."""
+    return for_terminal if names.TERMINAL_TAG in _own_tags(run) else reporting.for_dagster
+
+
+def is_terminated(instance: dg.DagsterInstance, run_id: str) -> bool:
+    with suppress(Exception):  # an outage of Dagster's storage is no reason to stop
+        run = instance.get_run_by_id(run_id)
+        return bool(run and run.status in CANCELED)
+    return False
+
+
+def _deployment(context: dg.OpExecutionContext, cls: type[Backfill]) -> Deployment:
+    resources = {key: getattr(context.resources, key) for key in resource_keys(cls)}
+    catalog: Catalog = resources[names.CATALOG]
+    deployment = catalog.deployment_on(
+        resources[names.DATABASE], resources[names.LAG_MONITOR], resources, context.log
+    )
+    to_dagster = partial(reporting.report_to, context, wording_of(context.run))
+    return replace(deployment, subscribers=[to_dagster, *catalog.subscribers])
+
+
+def _launch(
+    run: dg.DagsterRun, cls: type[Backfill], deployment: Deployment, interruption: Callable[[], Stop | None]
+) -> Launch:
+    spec, tags = config.read(cls, deployment.defaults, run.run_config), _own_tags(run)
+    # In a job of several assets, the partition may be that of the others.
+    tenant = run.tags.get(compat.PARTITION_TAG) if has_tenants(cls) or run.job_name == cls.name else None
+    automatic = names.AUTOMATIC_TAG in tags or compat.RETRY_NUMBER_TAG in tags
+    return Launch(
+        open_target(cls, deployment, tenant),
+        spec,
+        actor_of(run),
+        Launcher.AUTOMATIC if automatic else Launcher.PERSON,
+        id=run.run_id,
+        origin=compat.first_run_id(run),
+        request_id=tags.get(names.REQUEST_TAG),
+        interruption=interruption,
+    )
 
 
 def _own_tags(run: dg.DagsterRun) -> dict[str, str]:
     """A person's re-execution inherits the tags of its parent, and they are not true of it."""
-    by_hand = run.parent_run_id and names.RETRY_NUMBER_TAG not in run.tags
-    return {} if by_hand else dict(run.tags)
-
-
-def _provenance(run: dg.DagsterRun, launch: Launch) -> Launch:
-    tags = _own_tags(run)
-    return replace(
-        launch,
-        actor=actor_of(run),
-        id=run.run_id,
-        origin=run.root_run_id,
-        request_id=tags.get(names.REQUEST_TAG),
-        automatic=names.AUTOMATIC_TAG in tags or names.RETRY_NUMBER_TAG in tags,
-    )
+    return {} if compat.is_re_execution(run) else dict(run.tags)
 
 
 def _interruption(
@@ -139,17 +151,8 @@ def _interruption(
         nonlocal stop, asked_at
         signal = signalled()
         if stop is None and (signal or time.monotonic() - asked_at > POLL_SECONDS):
-            stop, asked_at = (
-                TERMINATED if is_terminated(context.instance, context.run_id) else signal,
-                time.monotonic(),
-            )
+            stop = TERMINATED if is_terminated(context.instance, context.run_id) else signal
+            asked_at = time.monotonic()
         return stop
 
     return ask
-
-
-def is_terminated(instance: dg.DagsterInstance, run_id: str) -> bool:
-    with suppress(Exception):  # an outage of Dagster's storage is no reason to stop
-        run = instance.get_run_by_id(run_id)
-        return bool(run and run.status in CANCELED)
-    return False

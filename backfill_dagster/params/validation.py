@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
+from itertools import chain, combinations, islice
 from typing import Any
 
 import pydantic
@@ -30,6 +32,8 @@ from backfill_dagster.params.fields import (
 from backfill_dagster.params.ids import CEILINGS, Ids, as_text
 from backfill_dagster.privacy import scrub
 
+MOST_CANDIDATE_DIGESTS = 128
+
 
 @dataclass(frozen=True)
 class Parameters:
@@ -38,6 +42,9 @@ class Parameters:
     values: dict[str, JSON]  # every field, with secrets as their references
     supplied_digest: str  # of the fields that the launch supplied
     essential_digest: str  # of those that also differ from their plain default
+    # A default may have changed since a run was stored, so its essential digest only makes it a candidate.
+    candidate_digests: Callable[[], set[str]] = dataclasses.field(compare=False, repr=False)
+    agrees_with: Callable[[Mapping[str, JSON]], bool] = dataclasses.field(compare=False, repr=False)
 
 
 def validate(model: type[BaseModel] | None, supplied: Mapping[str, Any] | None) -> Parameters:
@@ -75,11 +82,32 @@ def validate(model: type[BaseModel] | None, supplied: Mapping[str, Any] | None) 
         plain = not info.is_required() and info.default_factory is None
         return plain and gives_the_same(values | {name: fields[name].default})
 
+    essential = {name for name in given if not is_default(name)}
+
+    def agrees_with(stored: Mapping[str, JSON]) -> bool:
+        """Whether a run has every supplied value. One that predates a field has that field's default."""
+        known = {name: stored[name] for name in given if name in stored}
+        return essential <= known.keys() and gives_the_same(values | known)
+
+    optional = [name for name in given if not fields[name].required]
     return Parameters(
         values,
         supplied_digest=digest({name: canonical[name] for name in given}),
-        essential_digest=digest({name: canonical[name] for name in given if not is_default(name)}),
+        essential_digest=digest({name: canonical[name] for name in essential}),
+        candidate_digests=cache(lambda: _digests_under_other_defaults(canonical, essential, optional)),
+        agrees_with=agrees_with,
     )
+
+
+def _digests_under_other_defaults(
+    canonical: dict[str, JSON], essential: set[str], optional: list[str]
+) -> set[str]:
+    """The essential digests that these values could have had, with the fewest changed defaults first."""
+    changes = chain.from_iterable(combinations(optional, size) for size in range(len(optional) + 1))
+    return {
+        digest({name: canonical[name] for name in essential.symmetric_difference(changed)})
+        for changed in islice(changes, MOST_CANDIDATE_DIGESTS)
+    }
 
 
 def load(

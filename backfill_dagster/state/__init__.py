@@ -1,1 +1,1 @@
-"""The `backfill_*` tables. Nothing outside this package writes to them."""
+"""The `backfill_*` tables. `store.py` is the way in, and nothing outside this package names a table."""

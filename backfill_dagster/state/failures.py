@@ -1,10 +1,10 @@
-"""Rows that failed or are in doubt. Each function that changes them returns how the counters move."""
+"""Records rows that failed or are in doubt. Each change returns how the run's counters move."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -25,15 +25,12 @@ class Failure:
     exception: BaseException | None = None
 
 
-@dataclass(frozen=True)
-class FailedRow:
-    run_id: str
-    key: str
-    error: str
-    trace: str
-    attempts: int
-    failed_at: datetime
-    in_doubt: bool
+def label(identity: KeyValue) -> str:
+    """The key as it is listed. Its columns are quoted as in CSV where one holds a comma."""
+    parts = [scrub(keys.label((value,))) for value in identity]
+    if len(parts) > 1 and any("," in part for part in parts):
+        parts = ['"' + part.replace('"', '""') + '"' if {",", '"'} & set(part) else part for part in parts]
+    return ",".join(parts)
 
 
 def record(
@@ -43,21 +40,22 @@ def record(
     if not failed:
         return Tally()
     identities = [failure.identity for failure in failed]
-    attempts = attempts_of(connection, run_id, identities)
-    replaced = clear(connection, run_id, list(attempts))
+    earlier = _entries(connection, run_id, identities)
+    replaced = clear(connection, run_id, list(earlier))
     rows = [
         {
             "run_id": run_id,
             "key_digest": keys.digest(failure.identity),
             "row_key": keys.encode(failure.identity),
-            "label": scrub(keys.label(failure.identity)),
+            "label": label(failure.identity),
             "in_doubt": failure.in_doubt,
             "error": failure.error,
             "trace": failure.trace,
-            "attempts": attempts.get(failure.identity, 0) + new_attempt,
+            "attempts": (entry.attempts if entry else 0) + new_attempt,
+            "released": entry.released if entry else None,
             "failed_at": now(),
         }
-        for failure in failed
+        for failure, entry in zip(failed, map(earlier.get, identities), strict=True)
     ]
     connection.execute(failures.insert(), rows)
     in_doubt = sum(failure.in_doubt for failure in failed)
@@ -74,45 +72,24 @@ def clear(connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]
     return Tally(failed=-removed.count(False), in_doubt=-removed.count(True))
 
 
-def matching(run_id: str, *, in_doubt: bool) -> sa.ColumnElement[bool]:
-    return sa.and_(failures.c.run_id == run_id, failures.c.in_doubt == in_doubt)
-
-
-def chosen(
-    connection: sa.Connection, where: sa.ColumnElement[bool], labels: Sequence[str] = ()
-) -> dict[KeyValue, int]:
-    """The identity and attempts of each listed row, or of those with these labels."""
-    found = connection.execute(
-        sa.select(failures.c.label, failures.c.row_key, failures.c.attempts).where(where)
-    )
-    wanted = set(labels)
-    return {
-        keys.decode(row_key): attempts for label, row_key, attempts in found if not wanted or label in wanted
-    }
-
-
 def attempts_of(
     connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]
 ) -> dict[KeyValue, int]:
+    return {identity: entry.attempts for identity, entry in _entries(connection, run_id, identities).items()}
+
+
+def _entries(
+    connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]
+) -> dict[KeyValue, sa.Row[Any]]:
     by_digest = {keys.digest(identity): identity for identity in identities}
-    select = sa.select(failures.c.key_digest, failures.c.attempts).where(failures.c.run_id == run_id)
+    select = sa.select(failures.c.key_digest, failures.c.attempts, failures.c.released)
     return {
-        by_digest[digest]: attempts
+        by_digest[entry.key_digest]: entry
         for chunk in chunks(list(by_digest))
-        for digest, attempts in connection.execute(select.where(failures.c.key_digest.in_(chunk)))
+        for entry in connection.execute(
+            select.where(failures.c.run_id == run_id, failures.c.key_digest.in_(chunk))
+        )
     }
-
-
-def page(
-    connection: sa.Connection, where: sa.ColumnElement[bool], limit: int | None, offset: int
-) -> list[FailedRow]:
-    columns = ["run_id", "label", "error", "trace", "attempts", "failed_at", "in_doubt"]
-    order, key = [failures.c.failed_at, failures.c.key_digest], [failures.c.run_id, failures.c.key_digest]
-    # The keys first, so that a late page does not read the traces of all the rows before it.
-    chosen = sa.select(*key).where(where).order_by(*order).limit(limit).offset(offset).subquery()
-    listed = failures.join(chosen, sa.and_(*(column == chosen.c[column.name] for column in key)))
-    select = sa.select(*(failures.c[name] for name in columns)).select_from(listed).order_by(*order)
-    return [FailedRow(*row) for row in connection.execute(select)]
 
 
 def chunks(values: Sequence[str]) -> Iterator[Sequence[str]]:

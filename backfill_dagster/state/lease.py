@@ -8,12 +8,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from backfill_dagster.database import keys
-from backfill_dagster.database.connect import Database
 from backfill_dagster.database.faults import TransactionLost
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.errors import Refused
-from backfill_dagster.state import liveness
-from backfill_dagster.state.liveness import Shard
+from backfill_dagster.state import heartbeat
+from backfill_dagster.state.shards import UNHELD, Shard
 from backfill_dagster.state.tables import runs, shards
 from backfill_dagster.state.tally import Tally
 
@@ -41,7 +40,7 @@ class Checkpoint:
 class Lease:
     def __init__(self, shard: Shard, worker: str) -> None:
         self.run_id, self.shard, self.worker = shard.run_id, shard.shard, worker
-        self.last_key = shard.last_key and keys.decode(shard.last_key)
+        self.last_key = keys.decode(shard.last_key) if shard.last_key else None
         self.sequence: int = shard.sequence + 1  # of our latest commit
         self._row = sa.and_(shards.c.run_id == self.run_id, shards.c.shard == self.shard)
         self._ours = sa.and_(self._row, shards.c.epoch == shard.epoch + 1)
@@ -57,14 +56,12 @@ class Lease:
         )
 
     @classmethod
-    def claim(
-        cls, database: Database, connection: sa.Connection, shard: Shard, worker: str, **columns: Any
-    ) -> Lease:
-        """Take a shard that has no live worker. The caller holds the scope's lock."""
+    def claim(cls, connection: sa.Connection, shard: Shard, worker: str, worker_name: str) -> Lease:
+        """Take a shard that no worker holds, and count the attempt. The caller holds the scope's lock."""
         lease = cls(shard, worker)
-        evict(database, connection, shard)
-        taken = {"epoch": shard.epoch + 1, "sequence": shards.c.sequence + 1, "worker": worker}
-        connection.execute(shards.update().where(lease._row).values(**taken, **columns, performing=None))
+        taken = {"epoch": shard.epoch + 1, "sequence": shards.c.sequence + 1, "attempts": shard.attempts + 1}
+        holder = {"worker": worker, "worker_name": worker_name, "performing": None}
+        connection.execute(shards.update().where(lease._row).values(**taken, **holder))
         return lease
 
     def open(self, connection: sa.Connection) -> Checkpoint:
@@ -106,27 +103,5 @@ class Lease:
         return connection.execute(sa.select(shards.c.attempts).where(self._row)).scalar_one()  # type: ignore[no-any-return]
 
     def release(self, connection: sa.Connection, **columns: Any) -> bool:
-        liveness.unregister(connection, self.worker)
-        return self.note(connection, **_UNHELD, **columns)
-
-
-_UNHELD = dict.fromkeys(["worker", "worker_name", "performing", "rows_per_second", "lag_seconds", "throttle"])
-
-
-def evict(database: Database, connection: sa.Connection, shard: Shard) -> None:
-    """End the open transaction of a worker that is dead or frozen."""
-    if shard.worker:
-        database.dialect.evict(connection, shard.worker)
-        liveness.unregister(connection, shard.worker)
-
-
-def revoke(database: Database, connection: sa.Connection, shard: Shard) -> None:
-    """Fence out a silent worker, so that it changes nothing if it wakes."""
-    evict(database, connection, shard)
-    row = sa.and_(shards.c.run_id == shard.run_id, shards.c.shard == shard.shard)
-    connection.execute(shards.update().where(row).values(epoch=shards.c.epoch + 1, **_UNHELD))
-
-
-def reset_attempts(connection: sa.Connection, run_id: str, at_least: int = 0) -> None:
-    spent = sa.and_(shards.c.run_id == run_id, shards.c.attempts >= at_least)
-    connection.execute(shards.update().where(spent).values(attempts=0))
+        heartbeat.unregister(connection, self.worker)
+        return self.note(connection, **UNHELD, **columns)

@@ -14,7 +14,7 @@ from backfill_dagster.database.dialect import Dialect
 from backfill_dagster.errors import Refused
 from backfill_dagster.state.tables import schema_version
 
-VERSION = 1
+VERSION = 2
 
 
 def stored_version(database: Database, connection: sa.Connection) -> int:
@@ -29,18 +29,8 @@ def stored_version(database: Database, connection: sa.Connection) -> int:
     return version
 
 
-def has_state(database: Database) -> bool:
-    """Whether there is any state to read. This never writes."""
-    if not database.state_is_current:
-        with database.reading() as connection:
-            database.state_is_current = stored_version(database, connection) == VERSION
-    return database.state_is_current
-
-
-def migrate(database: Database) -> list[int]:
-    """Bring the tables up to date, and return the versions that were applied."""
-    if has_state(database):
-        return []
+def migrate(database: Database, found: int) -> list[int]:
+    """Apply what is pending, and return those versions. A racing process may have moved on from `found`."""
     importlib.import_module("alembic.operations")  # slow, so not while SQLite's only lock is held
     try:
         with database.writing(lock="migrations") as connection:
@@ -49,11 +39,12 @@ def migrate(database: Database) -> list[int]:
             pending = list(range(stored_version(database, connection) + 1, VERSION + 1))
             _apply(pending, connection=connection)
     except sa.exc.DBAPIError as error:
+        verb, since = ("upgrade", f" --since {found}") if found else ("create", "")
         raise Refused(
-            f"Cannot create the state tables in {database}: {faults.describe(database.dialect, error, [])}. "
-            "Run `backfill migrate` as a role that may, or apply the output of `backfill migrate --sql`."
+            f"Cannot {verb} the state tables in {database}: {faults.describe(database.dialect, error, [])}. "
+            "Run `backfill migrate` as a role that may, or apply the output of "
+            f"`backfill migrate --sql{since}`."
         ) from None
-    database.state_is_current = True
     return pending
 
 

@@ -39,9 +39,7 @@ class LagGauge:
     ) -> None:
         self._primary, self._replicas = primary, replicas
         self._ignore_unreadable, self._say_once = ignore_unreadable, say_once
-        self._sequence = sa.select(shards.c.sequence).where(
-            shards.c.run_id == shard[0], shards.c.shard == shard[1]
-        )
+        self._shard = shard
         self._unseen: deque[tuple[int, float]] = deque()
         self._first: int | None = None
         self._ignored_until: dict[Database, float] = {}
@@ -82,9 +80,7 @@ class LagGauge:
                 if replica.dialect.promoted(connection):
                     self._say_once(f"{replica} is not following a primary, so it is not waited for.")
                     return None
-                if not sa.inspect(connection).has_table(shards.name, replica.schema):
-                    return 0
-                return connection.scalar(self._sequence) or 0
+                return committed_sequence(replica, connection, *self._shard)
         except (Unreachable, sa.exc.DBAPIError) as error:
             problem = f"Replica {replica} cannot be read ({faults.describe(replica.dialect, error, [])})"
         if not self._ignore_unreadable:
@@ -92,6 +88,14 @@ class LagGauge:
         self._say_once(f'Replica {replica} cannot be read, and is ignored (`on_unreadable="proceed"`).')
         self._ignored_until[replica] = time.monotonic() + RECONNECT_AFTER
         return None
+
+
+def committed_sequence(database: Database, connection: sa.Connection, run_id: str, shard: int) -> int:
+    """The shard's count of commits as this server shows it, which is 0 until the shard has arrived."""
+    if not sa.inspect(connection).has_table(shards.name, database.schema):
+        return 0
+    select = sa.select(shards.c.sequence).where(shards.c.run_id == run_id, shards.c.shard == shard)
+    return connection.scalar(select) or 0
 
 
 def measured_lag() -> float | None:

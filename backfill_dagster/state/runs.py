@@ -3,158 +3,225 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypedDict, Unpack
 
 import sqlalchemy as sa
 
-from backfill_dagster.database import keys
-from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.params import Parameters
 from backfill_dagster.policy.guards import RowCount
 from backfill_dagster.state.columns import now
-from backfill_dagster.state.tables import launches, parameters, runs, shards
-from backfill_dagster.state.tally import Tally
-from backfill_dagster.status import LEGAL_CHANGES, Scope, Status, Stop, StopCode
+from backfill_dagster.state.connection import Condition, StateConnection, in_scope
+from backfill_dagster.state.tables import failures, launches, parameters, runs
+from backfill_dagster.status import Scope, Status, Stop, StopCode
 
-Run: TypeAlias = sa.Row[Any]  # a row of `backfill_runs`
-
-UNFINISHED = runs.c.status.in_([Status.RUNNING.value, Status.PAUSED.value, Status.FAILED.value])
-RUNNING = runs.c.status == Status.RUNNING.value
-
-
-def running(connection: sa.Connection) -> list[Run]:
-    """The runs that should have a worker, in every scope."""
-    return list(connection.execute(sa.select(runs).where(RUNNING)))
+_later = runs.alias("later")
+IS_LATEST = ~sa.exists().where(
+    _later.c.name == runs.c.name, _later.c.tenant == runs.c.tenant, _later.c.number > runs.c.number
+)
 
 
-def scope_of(run: Run) -> Scope:
-    return Scope(run.name, run.tenant)
+@dataclass(frozen=True)
+class Run:
+    """A row of `backfill_runs`, whose columns `tables.py` explains."""
+
+    id: str
+    name: str
+    tenant: str
+    number: int
+    supplied_digest: str
+    essential_digest: str
+    signature: str
+    settings: dict[str, Any]
+    status: Status
+    stop: Stop | None
+    stop_request: Stop | None  # asked for, and not yet obeyed by every worker
+    total: int
+    total_is_estimate: bool
+    tried_before_launch: int
+    failed_before_launch: int
+    exceptions: int
+    retry_until: datetime | None
+    retry_at: datetime | None
+    verified: bool
+    verify_problem: str | None
+    forgotten: bool
+    superseded: bool
+    launch_id: str
+    started_by: str
+    started_at: datetime
+    touched_at: datetime
+    finished_at: datetime | None
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.name, self.tenant)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether nobody wants its failed rows: it was cancelled, or a later run has met them again."""
+        return self.superseded or self.status is Status.CANCELLED
 
 
-def in_scope(table: sa.Table, scope: Scope) -> sa.ColumnElement[bool]:
-    return sa.and_(table.c.name == scope.name, table.c.tenant == scope.tenant)
+class RunChanges(TypedDict, total=False):
+    settings: dict[str, Any]
+    tried_before_launch: int
+    failed_before_launch: int
+    exceptions: int
+    retry_until: datetime | None
+    retry_at: datetime | None
+    verified: bool
+    verify_problem: str | None
+    forgotten: bool
+    launch_id: str
 
 
-def find(connection: sa.Connection, run_id: str) -> Run | None:
-    return connection.execute(sa.select(runs).where(runs.c.id == run_id)).first()
+class Runs:
+    def __init__(self, state: StateConnection) -> None:
+        self._state = state
 
+    def where(self, *conditions: Condition, limit: int | None = None) -> list[Run]:
+        """Newest first within each scope."""
+        order = [runs.c.name, runs.c.tenant, runs.c.number.desc()]
+        select = self._state.select(runs, *conditions).order_by(*order).limit(limit)
+        return list(map(_run, self._state.rows(select)))
 
-def get(connection: sa.Connection, run_id: str) -> Run:
-    return connection.execute(sa.select(runs).where(runs.c.id == run_id)).one()
+    def find(self, run_id: str) -> Run | None:
+        return self._newest(runs.c.id == run_id)
 
+    def get(self, run_id: str) -> Run:
+        [run] = self.where(runs.c.id == run_id)
+        return run
 
-def latest(connection: sa.Connection, scope: Scope, *conditions: sa.ColumnElement[bool]) -> Run | None:
-    select = sa.select(runs).where(in_scope(runs, scope), *conditions)
-    return connection.execute(select.order_by(runs.c.number.desc()).limit(1)).first()
+    def latest(self, scope: Scope) -> Run | None:
+        return self._newest(in_scope(runs, scope))
 
+    def unfinished(self, scope: Scope) -> Run | None:
+        statuses = [status.value for status in Status if status.rule.unfinished]
+        return self._newest(in_scope(runs, scope), runs.c.status.in_(statuses))
 
-def same_parameters(given: Parameters) -> sa.ColumnElement[bool]:
-    return sa.or_(
-        runs.c.supplied_digest == given.supplied_digest, runs.c.essential_digest == given.essential_digest
-    )
+    def running(self) -> list[Run]:
+        """The runs that should have a worker, in every scope."""
+        return self.where(runs.c.status == Status.RUNNING.value)
 
+    def of_launch(self, scope: Scope, launch_id: str) -> Run | None:
+        known = sa.select(launches.c.run_id).where(launches.c.id == launch_id, in_scope(launches, scope))
+        return self._newest(runs.c.id == known.scalar_subquery())
 
-def of_launch(connection: sa.Connection, scope: Scope, launch_id: str) -> Run | None:
-    known = sa.select(launches.c.run_id).where(launches.c.id == launch_id, in_scope(launches, scope))
-    return connection.execute(sa.select(runs).where(runs.c.id == known.scalar_subquery())).first()
+    def latest_with(self, scope: Scope, given: Parameters) -> Run | None:
+        run_id = next(self._ids_with(scope, given), None)
+        return self.get(run_id) if run_id else None
 
+    def was_started_with(self, run: Run, given: Parameters) -> bool:
+        return any(self._ids_with(run.scope, given, runs.c.id == run.id))
 
-def stored_params(connection: sa.Connection, run_id: str) -> dict[str, Any]:
-    return dict(connection.scalar(sa.select(parameters.c.params).where(parameters.c.run_id == run_id)) or {})
+    def params(self, run_id: str) -> dict[str, Any]:
+        found = self._state.rows(sa.select(parameters.c.params).where(parameters.c.run_id == run_id))
+        return dict(found[0].params) if found else {}
 
-
-def create(
-    connection: sa.Connection,
-    scope: Scope,
-    given: Parameters,
-    *,
-    count: RowCount,
-    ends: Sequence[KeyValue | None],
-    unmatched_ids: dict[str, list[str]],
-    **columns: Any,
-) -> Run:
-    """Store a run with one shard for each of `ends`. An empty table has the single end None."""
-    previous, run_id = latest(connection, scope), secrets.token_hex(6)
-    connection.execute(
-        runs.update().where(in_scope(runs, scope), same_parameters(given)).values(superseded=True)
-    )
-    connection.execute(
-        runs.insert().values(
-            id=run_id,
-            name=scope.name,
-            tenant=scope.tenant,
-            number=previous.number + 1 if previous else 1,
-            supplied_digest=given.supplied_digest,
-            essential_digest=given.essential_digest,
-            status=Status.RUNNING.value,
-            total=count.rows,
-            total_is_estimate=not count.exact,
-            started_at=now(),
-            touched_at=now(),
+    def create(
+        self,
+        scope: Scope,
+        given: Parameters,
+        *,
+        signature: str,
+        count: RowCount,
+        unmatched_ids: dict[str, list[str]],
+        started_by: str,
+        **columns: Unpack[RunChanges],
+    ) -> Run:
+        previous, run_id = self.latest(scope), secrets.token_hex(6)
+        if same := list(self._ids_with(scope, given, runs.c.superseded == sa.false())):
+            self._state.write(runs.update().where(runs.c.id.in_(same)).values(superseded=True))
+            released = [failures.c.run_id.in_(same), failures.c.released == sa.true()]
+            self._state.write(failures.update().where(*released).values(released=None))
+        row = {
+            "id": run_id,
+            "name": scope.name,
+            "tenant": scope.tenant,
+            "number": previous.number + 1 if previous else 1,
+            "supplied_digest": given.supplied_digest,
+            "essential_digest": given.essential_digest,
+            "signature": signature,
+            "status": Status.RUNNING.value,
+            "total": count.rows,
+            "total_is_estimate": not count.exact,
+            "started_by": started_by,
+            **dict.fromkeys(["started_at", "touched_at"], now()),
             **dict.fromkeys(["tried_before_launch", "failed_before_launch", "exceptions"], 0),
             **dict.fromkeys(["verified", "forgotten", "superseded"], False),
             **columns,
-        )
-    )
-    connection.execute(
-        parameters.insert().values(run_id=run_id, params=given.values, unmatched_ids=unmatched_ids)
-    )
-    bounds = [None, *(end and keys.encode(end) for end in ends)]
-    blank = {"run_id": run_id, "epoch": 0, "sequence": 0, "attempts": 0, **vars(Tally())}
-    connection.execute(
-        shards.insert(),
-        [
-            {**blank, "shard": i, "cursor_key": bounds[i], "last_key": bounds[i + 1], "finished": end is None}
-            for i, end in enumerate(ends)
-        ],
-    )
-    return get(connection, run_id)
+        }
+        self._state.write(runs.insert(), [row])
+        stored = {"run_id": run_id, "params": given.values, "unmatched_ids": unmatched_ids}
+        self._state.write(parameters.insert(), [stored])
+        return self.get(run_id)
+
+    def remember_launch(self, run: Run, *launch_ids: str) -> None:
+        for launch_id in set(launch_ids):
+            if self.of_launch(run.scope, launch_id) is None:
+                row = {"id": launch_id, "name": run.name, "tenant": run.tenant, "run_id": run.id}
+                self._state.write(launches.insert(), [row])
+
+    def update(self, run: Run, **changes: Unpack[RunChanges]) -> Run:
+        return self._set(run, dict(changes))
+
+    def change_status(
+        self, run: Run, status: Status, stop: Stop | None = None, **changes: Unpack[RunChanges]
+    ) -> Run:
+        """Move to a status, which also answers any stop request."""
+        if status not in run.status.rule.becomes:
+            raise AssertionError(f"a {run.status} run cannot become {status}")
+        columns = {
+            "status": status.value,
+            "stop_code": stop and stop.code.value,
+            "stop_reason": stop and stop.reason,
+            "stopped_by": stop and stop.actor,
+            "finished_at": None if status.rule.unfinished else now(),
+            "forgotten": False,
+            **dict.fromkeys(["request_code", "request_reason", "requested_by", "retry_at"]),
+        }
+        return self._set(run, {**columns, **changes})
+
+    def request_stop(self, run: Run, stop: Stop) -> bool:
+        """Store the request unless a weightier reason stands already."""
+        standing = run.stop_request or (run.stop if run.status is Status.PAUSED else None)
+        if not run.status.rule.unfinished or not stop.code.outranks(standing.code if standing else None):
+            return False
+        columns = {"request_code": stop.code.value, "request_reason": stop.reason, "requested_by": stop.actor}
+        self._set(run, columns)
+        return True
+
+    def _set(self, run: Run, columns: dict[str, Any]) -> Run:
+        self._state.write(runs.update().where(runs.c.id == run.id).values(touched_at=now(), **columns))
+        return self.get(run.id)
+
+    def _newest(self, *conditions: Condition) -> Run | None:
+        return next(iter(self.where(*conditions, limit=1)), None)
+
+    def _ids_with(self, scope: Scope, given: Parameters, *conditions: Condition) -> Iterator[str]:
+        """The runs that have these parameters, newest first."""
+        supplied_alike = runs.c.supplied_digest == given.supplied_digest
+        candidate = runs.c.essential_digest.in_(sorted(given.candidate_digests()))
+        # An id list can be megabytes long, so values are read only where the digest does not decide.
+        joined = runs.outerjoin(parameters, sa.and_(parameters.c.run_id == runs.c.id, ~supplied_alike))
+        select = sa.select(runs.c.id, runs.c.supplied_digest, parameters.c.params).select_from(joined)
+        select = select.where(in_scope(runs, scope), sa.or_(supplied_alike, candidate), *conditions)
+        for run_id, digest, stored in self._state.rows(select.order_by(runs.c.number.desc())):
+            if digest == given.supplied_digest or given.agrees_with(stored or {}):
+                yield run_id
 
 
-def remember_launch(connection: sa.Connection, run: Run, *launch_ids: str) -> None:
-    for launch_id in set(launch_ids):
-        if of_launch(connection, scope_of(run), launch_id) is None:
-            connection.execute(
-                launches.insert().values(id=launch_id, name=run.name, tenant=run.tenant, run_id=run.id)
-            )
+def _run(row: sa.Row[Any]) -> Run:
+    columns = row._asdict()
 
+    def stop(*names: str) -> Stop | None:
+        code, reason, actor = map(columns.pop, names)
+        return Stop(StopCode(code), reason, actor) if code else None
 
-def update(connection: sa.Connection, run: Run, **columns: Any) -> Run:
-    connection.execute(runs.update().where(runs.c.id == run.id).values(touched_at=now(), **columns))
-    return get(connection, run.id)
-
-
-def change_status(
-    connection: sa.Connection, run: Run, status: Status, stop: Stop | None = None, **columns: Any
-) -> Run:
-    """Move to a status, which also answers any standing request."""
-    if status not in LEGAL_CHANGES[Status(run.status)]:
-        raise AssertionError(f"a {run.status} run cannot become {status}")
-    return update(
-        connection,
-        run,
-        status=status.value,
-        stop_code=stop and stop.code.value,
-        stop_reason=stop and stop.reason,
-        stopped_by=stop and stop.actor,
-        finished_at=None if LEGAL_CHANGES[status] else now(),
-        forgotten=False,
-        **dict.fromkeys(["request_code", "request_reason", "requested_by", "retry_at"]),
-        **columns,
-    )
-
-
-def standing_request(run: Run) -> Stop | None:
-    return (
-        Stop(StopCode(run.request_code), run.request_reason, run.requested_by) if run.request_code else None
-    )
-
-
-def request_stop(connection: sa.Connection, run: Run, stop: Stop) -> bool:
-    """Store the request unless a weightier reason stands already."""
-    standing = run.request_code or (run.stop_code if run.status == Status.PAUSED else None)
-    if not LEGAL_CHANGES[Status(run.status)] or not stop.code.outranks(standing and StopCode(standing)):
-        return False
-    update(connection, run, request_code=stop.code.value, request_reason=stop.reason, requested_by=stop.actor)
-    return True
+    columns["status"] = Status(columns["status"])
+    columns["stop"] = stop("stop_code", "stop_reason", "stopped_by")
+    columns["stop_request"] = stop("request_code", "request_reason", "requested_by")
+    return Run(**columns)

@@ -1,61 +1,68 @@
-"""Reads runs as people should see them: a dead worker looks dead, and a standing request counts."""
+"""Reads runs as people should see them: a dead worker looks dead, and a stop request counts."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.connect import Database
-from backfill_dagster.state import liveness
 from backfill_dagster.state.columns import now
-from backfill_dagster.state.liveness import Shard
-from backfill_dagster.state.runs import Run, standing_request
+from backfill_dagster.state.connection import Condition, StateConnection, in_scope
+from backfill_dagster.state.runs import IS_LATEST, Run, Runs
+from backfill_dagster.state.shards import Shard, Shards
 from backfill_dagster.state.tables import parameters, runs
 from backfill_dagster.state.tally import Tally
-from backfill_dagster.status import AUTOMATIC_PAUSES, Status, Stop, StopCode, Summary
+from backfill_dagster.status import Scope, Status, Stop, Summary
 
 HANDOVER = timedelta(seconds=60)  # allowed between one step of a launch and the next
 
-_later = runs.alias("later")
-LATEST_OF_SCOPE = ~sa.exists().where(
-    _later.c.name == runs.c.name, _later.c.tenant == runs.c.tenant, _later.c.number > runs.c.number
-)
 
+class Summaries:
+    """Lists of summaries leave out the parameters, and have the newest run of each scope first."""
 
-def of_run(database: Database, connection: sa.Connection, run_id: str, *, params: bool = True) -> Summary:
-    [summary] = matching(database, connection, runs.c.id == run_id)
-    if not params:
+    def __init__(self, state: StateConnection) -> None:
+        self._state = state
+
+    def of_run(self, run_id: str, *, params: bool = True) -> Summary:
+        [summary] = self._where(runs.c.id == run_id)
+        if params:
+            for stored in self._state.rows(self._state.select(parameters, parameters.c.run_id == run_id)):
+                given = {"params": stored.params, "unmatched_ids": stored.unmatched_ids}
+                summary = summary.model_copy(update=given)
         return summary
-    stored = connection.execute(sa.select(parameters).where(parameters.c.run_id == run_id)).first()
-    return summary.model_copy(
-        update={"params": stored.params, "unmatched_ids": stored.unmatched_ids} if stored else {}
-    )
+
+    def latest(self, names: Collection[str]) -> list[Summary]:
+        return self._where(runs.c.name.in_(names), IS_LATEST)
+
+    def recent(self, scope: Scope, limit: int) -> list[Summary]:
+        return self._where(in_scope(runs, scope), limit=limit)
+
+    def not_superseded(self, name: str) -> list[Summary]:
+        return self._where(runs.c.name == name, sa.not_(runs.c.superseded))
+
+    def running(self) -> list[Summary]:
+        return self._where(runs.c.status == Status.RUNNING.value)
+
+    def failed(self) -> list[Summary]:
+        """Runs that are out of attempts and have not been forgotten."""
+        return self._where(runs.c.status == Status.FAILED.value, sa.not_(runs.c.forgotten))
+
+    def _where(self, *conditions: Condition, limit: int | None = None) -> list[Summary]:
+        if not (found := Runs(self._state).where(*conditions, limit=limit)):
+            return []
+        by_run = defaultdict(list)
+        chosen = [runs.c.id.in_([run.id for run in found])] if limit else conditions
+        for shard in Shards(self._state).where(*chosen):
+            by_run[shard.run_id].append(shard)
+        return [_summarise(run, by_run[run.id]) for run in found]
 
 
-def matching(
-    database: Database,
-    connection: sa.Connection,
-    *conditions: sa.ColumnElement[bool],
-    limit: int | None = None,
-) -> list[Summary]:
-    """Summaries without their parameters, newest first within each scope."""
-    order = [runs.c.name, runs.c.tenant, runs.c.number.desc()]
-    found = connection.execute(sa.select(runs).where(*conditions).order_by(*order).limit(limit)).all()
-    if not found:
-        return []
-    by_run = defaultdict(list)
-    chosen = [runs.c.id.in_([run.id for run in found])] if limit else conditions
-    for shard in liveness.read_shards(database, connection, *chosen):
-        by_run[shard.run_id].append(shard)
-    return [_summarise(database, run, by_run[run.id]) for run in found]
-
-
-def _summarise(database: Database, run: Run, parts: Sequence[Shard]) -> Summary:
-    live = [shard for shard in parts if liveness.is_alive(database, shard)]
-    tally = Tally.of(parts) + Tally(in_doubt=-sum(shard.performing is not None for shard in live))
+def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
+    live = [shard for shard in parts if shard.alive]
+    being_performed = Tally(in_doubt=-sum(shard.performing is not None for shard in live))
+    tally = sum((shard.counters for shard in parts), being_performed)
     status, stop = _status(run, parts, live)
     handled, rate = tally.tried + tally.skipped, sum(shard.rows_per_second or 0 for shard in live)
     percent = 100.0 if status is Status.COMPLETED else min(99.9, 100 * handled / max(run.total, 1))
@@ -74,10 +81,10 @@ def _summarise(database: Database, run: Run, parts: Sequence[Shard]) -> Summary:
         stop_code=stop.code if stop else None,
         stop_reason=stop.reason if stop else None,
         stopped_by=stop.actor if stop else None,
-        automatic=bool(stop and stop.code in AUTOMATIC_PAUSES),
-        requested=run.request_code if live else None,
+        automatic=bool(stop and stop.code.rule.paused_itself),
+        requested=run.stop_request.code if live and run.stop_request else None,
         verify_problem=run.verify_problem,
-        workers=[shard.worker_name for shard in live],
+        workers=[str(shard.worker_name) for shard in live],
         attempts=max((shard.attempts for shard in parts), default=0),
         retry_at=run.retry_at,
         lag_seconds=max((shard.lag_seconds for shard in live if shard.lag_seconds is not None), default=None),
@@ -90,12 +97,10 @@ def _summarise(database: Database, run: Run, parts: Sequence[Shard]) -> Summary:
 
 
 def _status(run: Run, parts: Sequence[Shard], live: Sequence[Shard]) -> tuple[Status, Stop | None]:
-    if not live and (request := standing_request(run)):
+    if not live and (request := run.stop_request):
         return request.code.status, request
-    if run.status != Status.RUNNING or live:
-        return Status(run.status), run.stop_code and Stop(
-            StopCode(run.stop_code), run.stop_reason, run.stopped_by
-        )
+    if run.status is not Status.RUNNING or live:
+        return run.status, run.stop
     died = any(shard.worker for shard in parts)
     abandoned = now() > (run.retry_at or run.touched_at) + HANDOVER
     return Status.INTERRUPTED if died or abandoned else Status.RUNNING, None

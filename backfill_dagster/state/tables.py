@@ -1,4 +1,7 @@
-"""The state schema as it is today. There are no foreign keys, whose locks would slow the batch loop."""
+"""The state schema as it is today. There are no foreign keys, whose locks would slow the batch loop.
+
+A column that a later version added says so in `since`, and reads as NULL until the tables are migrated.
+"""
 
 from __future__ import annotations
 
@@ -131,6 +134,7 @@ failures = sa.Table(
     sa.Column("trace", LongText, nullable=False),
     sa.Column("attempts", sa.Integer, nullable=False),
     sa.Column("failed_at", Moment, nullable=False),
+    sa.Column("released", sa.Boolean, info={"since": 2}),  # stays listed even if its run is abandoned
     sa.Index("backfill_failures_listing", "run_id", "in_doubt", "failed_at"),
     **TABLE_OPTIONS,
 )
@@ -177,19 +181,16 @@ requests = sa.Table(
     sa.Column("settings", Document, nullable=False),
     sa.Column("requested_by", LongText, nullable=False),
     sa.Column("requested_at", Moment, nullable=False),
-    sa.Column("automatic", sa.Boolean, nullable=False, default=False),  # as `Launch.automatic`
+    sa.Column("automatic", sa.Boolean, nullable=False, default=False),  # an operator asked for it
     sa.Column("launches", sa.Integer, nullable=False),
     sa.Column("launch_id", sa.String(64)),
     sa.Column("run_id", sa.String(16)),
     sa.Column("closed_at", Moment),
     sa.Column("refusal", LongText),
     sa.Column("report", Document),
+    sa.Column("retry", Document, info={"since": 2}),  # which failed rows, where not all
+    sa.Column("advice", Document, info={"since": 2}),  # the next steps after the refusal
     sa.Index("backfill_requests_open", "closed_at"),
     sa.Index("backfill_requests_scope", "name", "tenant", "requested_at"),
     **TABLE_OPTIONS,
 )
-
-
-def include_name(name: str | None, type_: str, _parent_names: object = None) -> bool:
-    """Give this to Alembic's `context.configure`, or autogenerate will propose dropping our tables."""
-    return not (type_ == "table" and name in metadata.tables)

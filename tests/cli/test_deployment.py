@@ -9,7 +9,7 @@ from tests.support.processes import free_port
 
 @every_database
 def test_migrate_creates_the_state_tables_once(cli, table):
-    assert [result["applied"] for result in cli.json("migrate")] == [[1]]
+    assert [result["applied"] for result in cli.json("migrate")] == [[1, 2]]
     assert "already up to date" in cli("migrate").stdout
     assert sa.inspect(table.engine).has_table("backfill_runs")
 

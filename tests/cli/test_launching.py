@@ -116,3 +116,24 @@ def test_bad_usage_names_its_cause_and_changes_nothing(cli, table, command, caus
     result = cli(*command.split(), code=2)
     assert cause in result.stderr
     assert (result.stdout, table.column()) == ("", [0])
+
+
+def test_resume_takes_a_flag_that_puts_a_setting_back_to_its_default(cli, table):
+    table.fill(3)
+    cli("run", "bump", "--batch-size", 1, "--max-batches", 1, "--sleep-ms", 2000)
+    result = cli("resume", "bump", "--sleep-ms", 0, "--max-batches", 1)
+    assert "sleep_ms" not in table.execute("SELECT settings FROM backfill_runs")[0].settings
+    assert "`sleep_ms` was 2000 and is now 0" in result.stderr
+
+
+def test_a_queued_dry_run_is_withdrawn_by_itself_or_with_the_run(cli, table):
+    table.fill(3)
+    cli("run", "bump", "--batch-size", 1, "--max-batches", 1)
+    cli("run", "bump", "--dry-run", "--queue")
+    assert "A dry run by" in cli.json("pause", "bump")["queued"]
+    withdrawn = cli.json("cancel", "bump", "--queued")
+    assert (withdrawn["status"], withdrawn["queued"]) == ("paused", None)
+    assert "nothing to withdraw" in cli("cancel", "bump", "--queued", code=1).stderr
+    cli("run", "bump", "--dry-run", "--queue")
+    cancelled = cli.json("cancel", "bump")
+    assert (cancelled["status"], cancelled["queued"]) == ("cancelled", None)

@@ -14,6 +14,7 @@ from backfill_dagster.dry_run import dry_run
 from backfill_dagster.engine import leftovers
 from backfill_dagster.engine.execute import execute
 from backfill_dagster.engine.launch import Launch
+from backfill_dagster.spec import LaunchSpec
 from backfill_dagster.state import tables
 from tests.console import tasks
 from tests.console.pages import Client, serving
@@ -48,10 +49,8 @@ class Console:
         [request] = [request for request in self.requests() if not request.closed_at]
         action = {"run": execute, "dry_run": dry_run, "retry_failed": leftovers.retry_failed}[request.action]
         with target_of(self._classes[request.name], self._url, request.tenant or None) as target:
-            overrides = request.settings | settings
-            return action(
-                Launch(target, request.params, overrides, request.requested_by, request_id=request.id)
-            )
+            spec = LaunchSpec(request.params, request.settings | settings)
+            return action(Launch(target, spec, request.requested_by, request_id=request.id))
 
 
 @pytest.fixture

@@ -2,19 +2,19 @@ import json
 import re
 from datetime import UTC, datetime, timedelta
 
+import pydantic
 import pytest
 import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
-from backfill_dagster import DatabaseResource, Event, EventKind, build_definitions, run_backfill
+from backfill_dagster import DatabaseResource, Event, EventKind, Refused, build_definitions, run_backfill
 from backfill_dagster.console import Person, board, create_console
 from backfill_dagster.console.charts import chart_of
 from backfill_dagster.engine import control
-from backfill_dagster.state import event_log
 from tests.console import tasks
 from tests.console.conftest import everywhere
 from tests.console.pages import Client, serving
-from tests.support.items import ask, items, statements
+from tests.support.items import ask, items, statements, target_of
 from tests.support.waiting import wait_until
 from tests.support.workers import Worker, trap
 
@@ -227,10 +227,10 @@ def test_the_run_page_charts_progress_and_links_to_dagster(console, table, url):
     table.fill(1)
     run = run_backfill(tasks.Private, url)
     assert "Open in Dagster" not in console.engineer.open("/backfills/private").text
-    with table.engine.begin() as connection:
-        connection.exec_driver_sql("UPDATE backfill_runs SET launch_id = 'ab-cd'")
+    table.execute("UPDATE backfill_runs SET launch_id = 'ab-cd'")
+    with target_of(tasks.Private, url) as target, target.transaction() as state:
         for data in ({"batch_ms": 48, "lag_seconds": 7}, {"batch_ms": 31, "lag_seconds": 0.5}):
-            event_log.append(connection, Event(EventKind.PROGRESS, run.name, None, run.run_id, "", data))
+            state.events.append(Event(EventKind.PROGRESS, run.name, None, run.run_id, "", data))
     page = console.engineer.open("/backfills/private")
     assert [svg["aria-label"] for svg in page.all("svg") if "role" in svg] == [
         "Batch duration: latest 31 ms, peak 48 ms",
@@ -290,3 +290,72 @@ def test_a_dry_runs_ids_go_on_to_the_real_run_unchanged(console, table, slugs):
     console.engineer.open(waiting.response.url).press("Go on to a real run").press("Run")
     dry, real = console.requests()
     assert real.params == dry.params
+
+
+def test_a_queued_dry_run_is_withdrawn_without_touching_the_paused_run(console, table, url):
+    table.fill(3)
+    run_backfill(tasks.Private, url, batch_size=1, max_batches=1)
+    console.engineer.open("/backfills/private/launch").press("Dry run")
+    page = console.engineer.open("/backfills/private")
+    assert "Resume" in page.buttons
+    assert "Withdraw dry run" not in page.press("Withdraw dry run").buttons
+    summary = ask(control.status, tasks.Private, url)
+    assert (summary.status, summary.queued) == ("paused", None)
+
+
+@everywhere
+def test_a_cancelled_run_needs_attention_until_its_rows_in_doubt_are_settled(console, table, url):
+    def needs_attention():
+        return "send" in console.engineer.open("/", show="attention").text.split()
+
+    table.fill(2, name="unanswered")
+    run_backfill(tasks.Send, url, batch_size=1, max_batches=1)
+    ask(control.cancel, tasks.Send, url, "Eng")
+    assert needs_attention()
+    console.engineer.open("/backfills/send/doubts").press("Release: it did not", {"key": '"1"'})
+    assert needs_attention()
+    table.execute("UPDATE items SET name = 'item'")
+    console.engineer.open("/backfills/send/failed").press("Retry 1 row")
+    console.carry_out()
+    assert (needs_attention(), table.column()) == (False, [1, 0])
+
+
+@everywhere
+def test_the_metrics_count_a_row_in_doubt_once_after_a_fresh_run(console, table, url):
+    table.fill(1, name="unanswered")
+    for fresh in (False, True):
+        run_backfill(tasks.Send, url, fresh=fresh, raise_on_error=False)
+    metrics = console.engineer.get("/metrics").text
+    assert 'backfill_rows_in_doubt{backfill="send",tenant=""} 1.0' in metrics
+    assert "backfill_rows_left_earlier{" not in metrics
+
+
+def test_the_check_refuses_what_a_start_would_and_advises_in_the_consoles_words(start_console, table, url):
+    table.fill(3)
+    run_backfill(tasks.Private, url, batch_size=1, max_batches=1)
+    console = start_console(type("Rekeyed", (tasks.Private,), {"key": ("name",)}))
+    page = console.engineer.open("/backfills/private/launch").press("Check how many match")
+    assert ("cursor has no meaning" in page.text, "Run" in page.buttons) == (True, False)
+    assert ("choose Fresh run" in page.text, "--fresh" in page.text) == (True, False)
+
+
+def test_a_request_that_is_refused_later_is_advised_in_the_consoles_words(console, table, url):
+    table.fill(3)
+    console.engineer.open("/backfills/private/launch").press("Check how many match").press("Run")
+    run_backfill(tasks.Private, url, batch_size=1, max_batches=1)
+    table.execute("UPDATE backfill_runs SET stop_code = 'breaker'")
+    with pytest.raises(Refused, match="backfill resume private"):
+        console.carry_out()
+    text = console.engineer.open("/backfills/private").text
+    assert ("press Resume on the page of private" in text, "backfill resume" in text) == (True, False)
+
+
+def test_a_changed_default_on_the_form_is_another_run(start_console, table, url):
+    def taking(default):
+        return type("Stepped", (tasks.Private,), {"Params": pydantic.create_model("P", step=(int, default))})
+
+    table.fill(1)
+    run_backfill(taking(1), url)
+    console = start_console(taking(2))
+    console.engineer.open("/backfills/private/launch").press("Check how many match").press("Run")
+    assert (console.carry_out().params, table.column()) == ({"step": 2}, [2])

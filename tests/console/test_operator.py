@@ -5,8 +5,6 @@ import pytest
 
 from backfill_dagster import FreezeWindow, Refused, run_backfill
 from backfill_dagster.engine import control
-from backfill_dagster.engine.journal import journal
-from backfill_dagster.state import runs
 from backfill_dagster.status import Status, Stop, StopCode
 from tests.console import tasks
 from tests.console.conftest import everywhere
@@ -21,11 +19,9 @@ def check(client, ids):
 
 def stop_after_one_row(url, code):
     run_backfill(tasks.Chosen, url, params={"item_ids": "1 2 3"}, batch_size=1, max_batches=1)
-    with target_of(tasks.Chosen, url) as target, journal(target) as entries:
-        run = runs.latest(entries.connection, target.scope)
-        entries.stop(
-            runs.change_status(entries.connection, run, Status.RUNNING), Stop(code, "Internal detail.")
-        )
+    with target_of(tasks.Chosen, url) as target, target.transaction() as state:
+        run = state.runs.latest(target.scope)
+        state.stop(state.runs.change_status(run, Status.RUNNING), Stop(code, "Internal detail."))
 
 
 @everywhere

@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from backfill_dagster import BatchBackfill, EffectBackfill, run_backfill
 from backfill_dagster.dry_run import DryRunReport, dry_run
-from backfill_dagster.engine import queueing
+from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.errors import Refused
-from backfill_dagster.state import queue
+from backfill_dagster.spec import LaunchSpec
 from tests.dry_run.helpers import backfill, bump, dry, outcomes
 from tests.support.items import BUMPS, BumpRows, Item, Note, items, notes, target_of
 
@@ -216,16 +216,16 @@ def test_a_queued_request_gets_the_report_or_the_refusal(url, table):
     table.fill(2)
 
     def answered(target):
-        with target.database.reading() as connection:
-            return queue.find(connection, request.id)
+        with target.store.reading() as state:
+            return state.queue.find(request.id)
 
     with target_of(BumpRows, url) as target:
-        request = queueing.enqueue(Launch(target), "dry_run")
+        request = control.enqueue(Launch(target, LaunchSpec(settings={"dry_run": True})))
         report = dry_run(Launch(target, request_id=request.id)).dry_run
         assert DryRunReport.model_validate(answered(target).report) == report
         notes.drop(table.engine)
         items.drop(table.engine)
-        request = queueing.enqueue(Launch(target), "dry_run")
+        request = control.enqueue(Launch(target, LaunchSpec(settings={"dry_run": True})))
         with pytest.raises(Refused, match="no table items"):
             dry_run(Launch(target, request_id=request.id))
         assert "no table items" in answered(target).refusal

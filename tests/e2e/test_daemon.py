@@ -6,7 +6,7 @@ import signal
 import dagster as dg
 import pytest
 
-from backfill_dagster.engine import control, queueing
+from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
 from tests.orchestration import location
 from tests.orchestration.location import Bump, Traps
@@ -43,7 +43,7 @@ def test_a_queued_run_outlives_sigkill_and_sigterm(dagster, table, url, tmp_path
     traps = Traps(tmp_path)
     traps.set(25, 55)
     with target_of(Bump, url) as target:
-        queueing.enqueue(Launch(target))
+        control.enqueue(Launch(target))
     dagster.start_daemon()
     for row, number in [(25, signal.SIGKILL), (55, signal.SIGTERM)]:
         os.kill(traps.caught(row), number)

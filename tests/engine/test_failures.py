@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from backfill_dagster import BackfillError, EventKind, Refused, Status, StopCode, run_backfill
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.launch import Launch
+from backfill_dagster.spec import LaunchSpec
 from backfill_dagster.state import tables
 from tests.support import engine_for
 from tests.support.items import (
@@ -31,8 +32,9 @@ def run(cls, url, **settings):
     return run_backfill(cls, url, raise_on_error=False, **settings)
 
 
-def retry(cls, url, *arguments):
-    return ask(lambda target: leftovers.retry_failed(Launch(target), *arguments), cls, url)
+def retry(cls, url, keys=(), limit=None):
+    spec = LaunchSpec(retry_failed=True, retry_keys=keys, retry_limit=limit)
+    return ask(lambda target: leftovers.retry_failed(Launch(target, spec)), cls, url)
 
 
 @pytest.mark.parametrize("base", BUMPS)

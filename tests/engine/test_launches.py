@@ -1,3 +1,4 @@
+import signal
 import threading
 from datetime import UTC, datetime, timedelta
 
@@ -22,10 +23,13 @@ from backfill_dagster import (
 from backfill_dagster.engine import control
 from backfill_dagster.engine.execute import execute
 from backfill_dagster.engine.launch import Launch
+from backfill_dagster.spec import LaunchSpec
 from backfill_dagster.testing import assert_resumable
 from tests.support import engine_for
 from tests.support.items import BUMPS, BumpBatches, BumpRows, Items, ask, items, target_of
 from tests.support.processes import free_port
+
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT]
 
 
 class Add(BumpRows):
@@ -66,10 +70,11 @@ def test_a_retry_of_a_launch_continues_the_run_that_it_started(how, url, table):
     run_backfill(Again, url)
     settings = {"fresh": how == "fresh"}
     with target_of(Again, url) as target:
-        started = execute(Launch(target, overrides=settings | {"max_batches": 1}, id="first"))
+        started = execute(Launch(target, LaunchSpec(settings=settings | {"max_batches": 1}), id="first"))
         for retry in ("second", "third"):
             assert (
-                execute(Launch(target, overrides=settings, id=retry, origin="first")).run_id == started.run_id
+                execute(Launch(target, LaunchSpec(settings=settings), id=retry, origin="first")).run_id
+                == started.run_id
             )
     assert table.column() == [2] * 3
 
@@ -381,3 +386,63 @@ def test_dagster_resources_are_set_up_without_an_instance(sqlite_url, monkeypatc
     (table := Items(engine_for(sqlite_url))).fill(1)
     run_backfill(Labels, sqlite_url, resources={"source": Source(label=dg.EnvVar("LABEL"))})
     assert table.column("name") == ["resolved"]
+
+
+class AddTwo(Add):
+    class Params(pydantic.BaseModel):
+        amount: int = 2
+
+
+def test_a_value_that_is_now_the_default_is_not_the_run_of_the_old_default(url, table):
+    table.fill(3)
+    first = run_backfill(Add, url)
+    assert run_backfill(AddTwo, url).run_id == first.run_id
+    second = run_backfill(AddTwo, url, params={"amount": 2})
+    assert (second.run_id != first.run_id, table.column()) == (True, [3] * 3)
+    for amount, run in [(1, first), (2, second)]:
+        assert run_backfill(AddTwo, url, params={"amount": amount}).run_id == run.run_id
+    assert table.column() == [3] * 3
+
+
+def test_an_unfinished_run_is_not_continued_under_a_changed_default(url, table):
+    table.fill(4)
+    run_backfill(Add, url, max_batches=1)
+    with pytest.raises(Refused, match="other parameters"):
+        run_backfill(AddTwo, url, params={"amount": 2})
+    assert run_backfill(AddTwo, url, params={"amount": 1}).done
+    assert table.column() == [1] * 4
+
+
+@pytest.fixture
+def caught():
+    """The signals that reach the caller's own handlers."""
+    numbers = []
+    previous = {n: signal.signal(n, lambda number, _: numbers.append(number)) for n in STOP_SIGNALS}
+    yield numbers
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("number", STOP_SIGNALS)
+@pytest.mark.parametrize(
+    ("hook", "settings", "delivered"),
+    [
+        ("after_batch", {"batch_size": 10}, True),
+        ("verify", {}, True),
+        ("after_batch", {"dry_run": True}, True),
+        ("after_batch", {"batch_size": 1}, False),
+    ],
+)
+def test_a_signal_that_pauses_no_run_reaches_the_caller(
+    number, hook, settings, delivered, sqlite_url, caught
+):
+    def send_once(_self):
+        if not sent:
+            sent.append(signal.raise_signal(number))
+        assert caught == []
+
+    sent = []
+    Items(engine_for(sqlite_url)).fill(3)
+    cls = type("Signalled", (BumpRows,), {hook: send_once})
+    summary = run_backfill(cls, sqlite_url, raise_on_error=False, **settings)
+    assert (len(sent), summary.green, caught) == (1, delivered, [number] * delivered)

@@ -6,17 +6,20 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
 
+import dagster as dg
 import pydantic
 import pytest
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
-from backfill_dagster import EffectBackfill, Ids, Refused, run_backfill
+from backfill_dagster import EffectBackfill, Ids, Refused, require_done, run_backfill
 from backfill_dagster.database import keys
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.state.versions import v1
+from tests.engine.released_state import ROWS, Count, Letters, Recalled, restore
+from tests.orchestration.conftest import Location
 from tests.support.items import Item, ask
 
 FIXTURE = Path(__file__).with_name("state_v1.json")
@@ -70,6 +73,52 @@ def test_a_version_1_run_opens_and_finishes(url, engine, table):
     assert run_backfill(Receipts, url, params={"ids": [1, 3, 7]}).skipped == 2
     assert (list(Receipts.sent), table.column()) == ([5, 6, 2, 7], [1, 1, 0, 1, 1, 1, 1])
     assert Receipts.sent[2] == "ad94fe72-5e2a-5610-84a8-610dc0a81471"
+
+
+def keys_of(cls, url, *, in_doubt):
+    return [row.key for row in ask(leftovers.listed_rows, cls, url, in_doubt=in_doubt)]
+
+
+def retry(cls, url):
+    return ask(lambda target: leftovers.retry_failed(Launch(target)), cls, url)
+
+
+def test_released_state_is_read_without_being_changed(url, engine, table):
+    restore(engine)
+    stored = ask(control.status, Letters, url)
+    assert (stored.status, stored.processed, stored.params) == ("paused", 2, {"greeting": "ahoy"})
+    assert "kim is queued" in stored.queued
+    assert [keys_of(Letters, url, in_doubt=kind) for kind in (False, True)] == [["2"], ["3"]]
+    assert ask(leftovers.counts, Letters, url).left_over == 2
+    assert keys_of(Recalled, url, in_doubt=False) == []
+    assert "is paused after 2 rows" in run_backfill(Letters, url, resume=True, dry_run=True).dry_run.launch
+    with engine.connect() as connection, pytest.raises(Refused, match="letters is paused"):
+        require_done(connection, "letters")
+    assert table.execute("SELECT version FROM backfill_schema") == [(1,)]
+
+
+def test_released_state_is_continued_to_the_end(url, engine, table, monkeypatch):
+    monkeypatch.setattr(Letters, "sent", {})
+    restore(engine)
+    runs = {cls: ask(control.status, cls, url).run_id for cls in (Letters, Count)}
+    with dg.DagsterInstance.ephemeral() as instance:
+        location = Location(instance, url, [Letters])
+        [request] = location.tick().run_requests
+        location.launch(request)
+        assert not location.tick().run_requests
+    assert ask(leftovers.confirm_doubts, Letters, url, "ada", ["3"]) == 1
+    assert (retry(Letters, url).run_id, ask(control.status, Letters, url).done) == (runs[Letters], True)
+    assert run_backfill(Letters, url, fresh=True).skipped == ROWS
+    assert list(Letters.sent) == [5, 6, 7, 8, 2]
+    assert {greeting for greeting, _ in Letters.sent.values()} == {"ahoy"}
+
+    assert run_backfill(Count, url, raise_on_error=False).failed == 1
+    assert (retry(Count, url).run_id, ask(control.status, Count, url).done) == (runs[Count], True)
+    assert table.column() == [1] * ROWS
+
+    assert keys_of(Recalled, url, in_doubt=False) == ["1"]
+    retry(Recalled, url)
+    assert table.column("name") == ["recalled"] + ["item"] * (ROWS - 1)
 
 
 def test_keys_keep_their_stored_form():

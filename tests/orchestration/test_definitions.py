@@ -1,8 +1,10 @@
 """What loads, what is refused while loading, and what the Launchpad is given."""
 
 import datetime
+import runpy
 import sys
 from decimal import Decimal
+from pathlib import Path
 from typing import Literal
 
 import dagster as dg
@@ -19,10 +21,12 @@ from backfill_dagster import (
     run_backfill,
     run_request,
 )
+from backfill_dagster.orchestration import compat
 from backfill_dagster.orchestration.catalog import catalog_of, load_catalog
 from backfill_dagster.orchestration.config import launchpad_schema
-from backfill_dagster.orchestration.launching import execute_job
+from backfill_dagster.orchestration.execute import execute_job
 from backfill_dagster.settings import GUARD_SETTINGS, LaunchSettings
+from backfill_dagster.spec import LaunchSpec
 from tests.orchestration.conftest import failure_of
 from tests.support.items import BumpRows
 
@@ -172,7 +176,7 @@ def test_every_kind_of_parameter_survives_the_run_config(locate, table, monkeypa
     table.fill(1)
     given = {"ids": b"id\n1\n2\n", "level": "2", "share": "0.5", "price": "1.10000000000000000001"}
     given |= {"day": "2024-01-31", "extra": '{"a": 1}', "token": "env:TOKEN", "tone": "friendly"}
-    assert execute_job(catalog_of(locate(Typed).defs), "bump", params=given).done
+    assert execute_job(catalog_of(locate(Typed).defs), "bump", LaunchSpec(given)).done
     assert dict(Typed.seen) == {
         "ids": Typed.seen.ids,
         "tone": "friendly",
@@ -219,7 +223,7 @@ def test_resources_merged_in_later_reach_the_backfill(locate, table):
     location.defs = dg.Definitions.merge(location.defs, dg.Definitions(resources={"amount": Amount(value=7)}))
     location.tick()
     assert location.instance.get_dynamic_partitions("bump_tenants") == ["t7"]
-    assert execute_job(catalog_of(location.defs), "bump", tenant="t7").done
+    assert execute_job(catalog_of(location.defs), "bump", LaunchSpec(), tenant="t7").done
     assert table.execute(sa.text("SELECT n FROM items")) == [(7,), (7,)]
 
 
@@ -232,3 +236,14 @@ def test_a_literal_password_stays_out_of_what_dagster_stores(instance, sqlite_ur
     table.fill(1)
     defs = build_definitions([BumpRows], database=DatabaseResource(url=sqlite_url), lag_monitor=monitor)
     assert defs.resolve_job_def("bump").execute_in_process(instance=instance).success
+
+
+def test_a_dagster_that_lacks_a_needed_name_is_refused_at_import(monkeypatch):
+    monkeypatch.delattr(dg.RepositoryDefinition, "get_top_level_resources")
+    with pytest.raises(Refused, match=r"lacks RepositoryDefinition\.get_top_level_resources.*Install"):
+        runpy.run_path(compat.__file__)
+
+
+def test_only_the_compatibility_module_names_dagsters_private_modules():
+    package = Path(compat.__file__).parents[1]
+    assert [path.name for path in package.rglob("*.py") if "dagster._" in path.read_text()] == ["compat.py"]

@@ -14,7 +14,8 @@ import pytest
 from backfill_dagster import EventKind, LagMonitor, Refused, Status, StopCode
 from backfill_dagster.engine import control
 from backfill_dagster.orchestration.catalog import catalog_of
-from backfill_dagster.orchestration.launching import RetryChoice, execute_job
+from backfill_dagster.orchestration.execute import execute_job
+from backfill_dagster.spec import LaunchSpec
 from tests.orchestration.conftest import failure_of
 from tests.support.dagster import materializations, observations
 from tests.support.items import BumpRows, ask
@@ -181,18 +182,20 @@ def test_execute_job_raises_a_refusal_and_returns_other_endings(locate, table, u
     table.fill(6)
     monkeypatch.setattr(Picky, "bad", {2})
     catalog, heard = catalog_of(locate(Picky).defs), []
-    assert execute_job(catalog, "bump", settings={"dry_run": True}).dry_run.text()
-    first = execute_job(catalog, "bump", settings={"batch_size": 2, "max_batches": 1}, actor="kim")
+    assert execute_job(catalog, "bump", LaunchSpec(settings={"dry_run": True})).dry_run.text()
+    first = execute_job(
+        catalog, "bump", LaunchSpec(settings={"batch_size": 2, "max_batches": 1}), actor="kim"
+    )
     assert (first.green, first.started_by) == (True, "kim")
     ask(control.pause, Picky, url, "kim")
     with pytest.raises(Refused, match="Paused by kim") as refusal:
-        execute_job(catalog, "bump")
+        execute_job(catalog, "bump", LaunchSpec())
     assert refusal.value.summary.run_id == first.run_id
-    last = execute_job(catalog, "bump", settings={"resume": True}, subscribers=[heard.append])
+    last = execute_job(catalog, "bump", LaunchSpec(settings={"resume": True}), subscribers=[heard.append])
     assert (last.status, last.failed, last.green) == (Status.COMPLETED, 1, False)
     assert {EventKind.RESUMED, EventKind.BATCH, EventKind.COMPLETED} <= {event.kind for event in heard}
     monkeypatch.setattr(Picky, "bad", set())
-    assert execute_job(catalog, "bump", retry_failed=RetryChoice(limit=1)).done
+    assert execute_job(catalog, "bump", LaunchSpec(retry_failed=True, retry_limit=1)).done
 
 
 @pytest.fixture
@@ -259,3 +262,49 @@ def test_a_run_id_is_not_silently_dropped_or_preferred(locate, table, other):
     location.run(batch_size=1, max_batches=1)
     result = location.run(run_id=location.status().run_id, **{other: True})
     assert ("choose one" in failure_of(result)[1].message, table.column()) == (True, [1, 0])
+
+
+def test_resume_from_the_launchpad_takes_a_setting_that_is_back_at_its_default(locate, table):
+    table.fill(6)
+    location = locate(type("Threes", (BumpRows,), {"batch_size": 3}), subscribers=[(heard := []).append])
+    location.run(batch_size=1, max_batches=1)
+    assert location.run(resume=True, batch_size=3, max_batches=1).success
+    assert sum(table.column()) == 4
+    assert any("`batch_size` was 1 and is now 3" in event.message for event in heard)
+    assert table.execute("SELECT settings FROM backfill_runs") == [('{"max_batches": 1}',)]
+
+
+def test_a_changed_default_in_the_launchpad_is_another_run(locate, table):
+    def adding(default):
+        def process(self, row):
+            return {"n": row.n + self.params.step}
+
+        params = pydantic.create_model("Params", step=(int, default))
+        return locate(type("Adding", (BumpRows,), {"Params": params, "process": process}))
+
+    table.fill(2)
+    assert adding(1).run(params={"step": 1}).success
+    assert adding(2).run(params={"step": 2}).success
+    assert table.column() == [3, 3]
+
+
+def test_advice_in_dagster_names_the_run_config(locate, table, url):
+    table.fill(6)
+    location = locate(BumpRows, max_rows=5)
+    assert "`force: true`" in failure_of(location.run())[1].message
+    location.run(dry_run=True)
+    assert "`force: true`" in observations(location.instance, "bump")[0]["report_json"]["refusals"][0]
+    location.run(force=True, batch_size=2, max_batches=1)
+    ask(control.pause, BumpRows, url, "kim")
+    message = failure_of(location.run())[1].message
+    assert ("launch bump with `resume: true`" in message, "`backfill " in message) == (True, False)
+
+
+def test_a_failure_keeps_its_words_where_dagster_cannot_drop_the_traceback(locate, table, monkeypatch):
+    table.fill(6)
+    location = locate(BumpRows, max_rows=5)
+    monkeypatch.setattr("dagster._core.errors.DagsterUserCodeProcessError", bool)  # cannot be subclassed
+    result = location.run()
+    step, error = failure_of(result)
+    assert (step, "over the ceiling" in error.message, retries(result)) == ("plan", True, [])
+    assert error.stack

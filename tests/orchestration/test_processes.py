@@ -10,7 +10,8 @@ import pytest
 from backfill_dagster import EventKind, StopCode
 from backfill_dagster.engine import control
 from backfill_dagster.orchestration.catalog import load_catalog
-from backfill_dagster.orchestration.launching import execute_job
+from backfill_dagster.orchestration.execute import execute_job
+from backfill_dagster.spec import LaunchSpec
 from tests.orchestration import location
 from tests.orchestration.conftest import Location
 from tests.orchestration.location import Bump, Traps
@@ -55,7 +56,7 @@ def test_terminate_is_not_retried_and_re_execution_is_guarded(dagster, table, ur
     def re_execute(run_id):
         options = dg.ReexecutionOptions.from_failure(run_id, dagster.instance)
         job = dg.build_reconstructable_job(
-            "backfill_dagster.orchestration.launching", "load_job", (location.__name__, "bump")
+            "backfill_dagster.orchestration.execute", "load_job", (location.__name__, "bump")
         )
         return dg.execute_job(job, dagster.instance, reexecution_options=options)
 
@@ -113,8 +114,10 @@ def test_execute_job_hears_shards_in_other_processes(dagster, table, traps, monk
     monkeypatch.setenv("DAGSTER_HOME", str(dagster.home))
     monkeypatch.setattr(sys, "path", list(sys.path))
     catalog, heard = load_catalog(location.__name__), []
-    assert execute_job(catalog, "bump", settings={"shards": 2}, subscribers=[heard.append]).done
-    assert sum(event.data["rows"] for event in heard if event.kind is EventKind.BATCH) == 100
+    assert execute_job(catalog, "bump", LaunchSpec(settings={"shards": 2}), subscribers=[heard.append]).done
+    stored = table.execute("SELECT id FROM backfill_events")
+    assert sorted((event.id,) for event in heard) == sorted(stored)
+    assert (heard[0].kind, heard[-1].data) == (EventKind.STARTED, {"done": True, "processed": 100})
     assert len({entry.dagster_event.pid for entry in events(dagster, dg.DagsterEventType.STEP_START)}) == 4
     assert capfd.readouterr() == ("", "")
 

@@ -5,12 +5,15 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import Status, StopCode
-from backfill_dagster.engine import control, queueing, steps
+from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.plan import plan
+from backfill_dagster.engine.start import start
 from backfill_dagster.errors import InvalidInput
-from backfill_dagster.orchestration import errands, reaping
-from backfill_dagster.state import event_log, tables
+from backfill_dagster.orchestration import ops, relaunch
+from backfill_dagster.spec import LaunchSpec
+from backfill_dagster.state import tables
+from backfill_dagster.state.store import Store
+from backfill_dagster.status import Launcher
 from tests.orchestration.conftest import failure_of
 from tests.support.dagster import materializations, observations
 from tests.support.items import BumpRows, ask, target_of
@@ -28,9 +31,9 @@ def location(locate, table):
     return locate(BumpRows)
 
 
-def enqueue(location, action="run", **settings):
+def enqueue(location, retry_failed=False, **settings):
     with target_of(location.cls, location.url) as target:
-        return queueing.enqueue(Launch(target, overrides=settings, actor="kim"), action)
+        return control.enqueue(Launch(target, LaunchSpec({}, settings, retry_failed=retry_failed), "kim"))
 
 
 def drain(location):
@@ -56,7 +59,7 @@ def dagster_run(location, status, tags=None):
 def die(location, table, run, **settings):
     """Leave the state as a worker of this Dagster run does when it is killed."""
     with target_of(location.cls, location.url) as target:
-        plan(Launch(target, overrides=settings, id=run.run_id, automatic=True))
+        start(Launch(target, LaunchSpec(settings=settings), "kim", Launcher.AUTOMATIC, run.run_id))
     table.execute(tables.shards.update().values(worker="dead", attempts=tables.shards.c.attempts + 1))
 
 
@@ -85,7 +88,7 @@ def test_a_tick_that_dies_loses_and_repeats_nothing(location, monkeypatch, dies_
         if dies_in == "emitting":
             patch.setattr(location.instance, "report_runless_asset_event", report_and_die)
         else:
-            patch.setattr(event_log, "mark_emitted", die_now)
+            patch.setattr(Store, "mark_emitted", die_now)
         for _ in range(2):
             with pytest.raises(Killed):
                 location.tick()
@@ -116,12 +119,12 @@ def test_a_queued_run_is_a_chain_of_slices_that_starts_fresh_once(location, tabl
 
 def test_queued_dry_runs_and_retries(location, table):
     table.execute("UPDATE items SET n = 999 WHERE id = 3")
-    request = enqueue(location, "dry_run")
+    request = enqueue(location, dry_run=True)
     drain(location)
     assert table.execute(sa.select(tables.requests.c.report).filter_by(id=request.id))[0].report
     location.run()
     table.execute("UPDATE items SET n = 0 WHERE id = 3")
-    enqueue(location, "retry_failed")
+    enqueue(location, retry_failed=True)
     assert [result.success for result in drain(location)] == [True]
     assert table.column() == [1] * 6
 
@@ -153,13 +156,13 @@ def test_a_cancel_as_the_last_batch_commits_leaves_one_final_status(locate, tabl
 def test_a_request_outlives_dagster_runs_that_never_plan_but_not_for_ever(location):
     enqueue(location)
     keys = set()
-    for _ in range(errands.MISFIRES):
+    for _ in range(relaunch.MISFIRES):
         [request] = location.tick().run_requests
         keys.add(request.run_key)
         run = dagster_run(location, RunStatus.STARTING, request.tags)
         assert not location.tick().run_requests
         location.instance.report_run_failed(run)
-    assert len(keys) == errands.MISFIRES
+    assert len(keys) == relaunch.MISFIRES
     assert not location.tick().run_requests
     assert location.status().queued is None
     location.tick()
@@ -167,13 +170,13 @@ def test_a_request_outlives_dagster_runs_that_never_plan_but_not_for_ever(locati
 
 
 def test_a_slice_that_ends_during_the_tick_is_not_launched_again(location, table, monkeypatch):
-    def run_then_dispatch(self, errand):
+    def run_then_dispatch(self, pending):
         location.launch(first)
-        return dispatch(self, errand)
+        return dispatch(self, pending)
 
     enqueue(location, fresh=True)
-    [first], dispatch = location.tick().run_requests, errands.Dispatcher.dispatch
-    monkeypatch.setattr(errands.Dispatcher, "dispatch", run_then_dispatch)
+    [first], dispatch = location.tick().run_requests, relaunch.Relauncher.dispatch
+    monkeypatch.setattr(relaunch.Relauncher, "dispatch", run_then_dispatch)
     assert not location.tick().run_requests
     assert table.column() == [1] * 6
 
@@ -224,7 +227,7 @@ def test_a_dagster_run_that_stays_started_gets_a_margin(location, table, monkeyp
     run = dagster_run(location, RunStatus.STARTED)
     die(location, table, run)
     assert drain(location) == []
-    monkeypatch.setattr(errands, "LEASES_OF_SILENCE", 0)
+    monkeypatch.setattr(relaunch, "LEASES_OF_SILENCE", 0)
     assert [result.success for result in drain(location)] == [True]
     assert location.instance.get_run_by_id(run.run_id).status is RunStatus.FAILURE
 
@@ -235,7 +238,7 @@ def test_a_killed_run_that_a_person_took_over_frees_its_place_in_the_queue(locat
     location.run()
     location.tick()
     assert location.instance.get_run_by_id(run.run_id).status is RunStatus.STARTED
-    monkeypatch.setattr(reaping, "SILENCE", 0)
+    monkeypatch.setattr(relaunch, "SILENT_SECONDS", 0)
     location.tick()
     assert location.instance.get_run_by_id(run.run_id).status is RunStatus.FAILURE
 
@@ -244,7 +247,7 @@ def test_a_retry_that_was_withdrawn_while_its_run_waited_changes_nothing(locatio
     table.execute("UPDATE items SET n = 999 WHERE id = 3")
     location.run()
     table.execute("UPDATE items SET n = 0 WHERE id = 3")
-    enqueue(location, "retry_failed")
+    enqueue(location, retry_failed=True)
     [request] = location.tick().run_requests
     ask(control.cancel, BumpRows, location.url, "kim")
     assert "withdrawn" in failure_of(location.launch(request))[1].message
@@ -259,7 +262,7 @@ def test_a_queued_retry_that_fails_is_answered_with_its_error(locate, table):
     table.fill(6, n=lambda i: 999 * (i == 3))
     locate(BumpRows).run()
     location = locate(Down)
-    enqueue(location, "retry_failed")
+    enqueue(location, retry_failed=True)
     assert len(drain(location)) == 1
     assert "down" in table.execute(sa.select(tables.requests.c.refusal))[0].refusal
 
@@ -281,10 +284,40 @@ def test_a_run_whose_workers_cannot_begin_is_not_relaunched_for_ever(location, t
     def refuse(*_):
         raise InvalidInput("TOKEN is not set on this machine.")
 
-    monkeypatch.setattr(steps, "work", refuse)
+    monkeypatch.setattr(ops, "walk", refuse)
     if queued:
         enqueue(location)
     else:
         die(location, table, dagster_run(location, RunStatus.FAILURE))
     drain(location)
     assert (location.status().status, location.status().queued) == (Status.FAILED, None)
+
+
+def test_the_history_of_a_healed_run_has_the_death_and_an_automatic_restart(location, table):
+    enqueue(location)
+    [request] = location.tick().run_requests
+    run = dagster_run(location, RunStatus.FAILURE, request.tags)
+    die(location, table, run)
+    table.execute(tables.requests.update().values(run_id=location.status().run_id, launch_id=run.run_id))
+    assert [result.success for result in drain(location)] == [True]
+    events = table.execute(sa.select(tables.events).order_by(tables.events.c.position))
+    death, restart = [event for event in events if event.kind in {"interrupted", "resumed"}]
+    assert (death.kind, "died" in death.message) == ("interrupted", True)
+    assert (restart.actor, "automatically" in restart.message) == (None, True)
+
+
+def test_a_queued_resume_keeps_the_runs_pace_in_every_slice(location, table):
+    location.run(batch_size=1, max_batches=1)
+    enqueue(location, resume=True, max_batches=2)
+    drain(location)
+    assert (location.status().done, location.status().batches) == (True, 6)
+
+
+def test_a_queued_retry_keeps_its_choice_of_rows(location, table):
+    table.execute("UPDATE items SET n = 999 WHERE id IN (3, 4)")
+    location.run()
+    table.execute("UPDATE items SET n = 0 WHERE id IN (3, 4)")
+    with target_of(BumpRows, location.url) as target:
+        control.enqueue(Launch(target, LaunchSpec(retry_failed=True, retry_keys=["4"])))
+    drain(location)
+    assert table.column() == [1, 1, 0, 1, 1, 1]

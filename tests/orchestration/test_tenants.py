@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import FreezeWindow, Refused, run_request
-from backfill_dagster.engine import control, queueing
+from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
 from tests.orchestration.conftest import Location, failure_of
 from tests.support import engine_for
@@ -51,7 +51,7 @@ def test_a_queued_tenant_runs_as_its_partition(start_dagster, table, url):
     table.fill(4, name=lambda i: "ab"[i % 2])
     location = Location(start_dagster(None).instance, url, [ByColumn])
     with target_of(ByColumn, url, "b") as target:
-        queueing.enqueue(Launch(target))
+        control.enqueue(Launch(target))
     [request] = location.tick().run_requests
     assert location.launch(request).success
     assert (request.partition_key, table.column()) == ("b", [1, 0, 1, 0])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic.operations import Operations
 
@@ -19,3 +21,11 @@ def create_table(operations: Operations, name: str, *parts: sa.schema.SchemaItem
     for index in sorted(table.indexes, key=lambda index: str(index.name)):
         if index.name not in present:
             operations.execute(sa.schema.CreateIndex(index))
+
+
+def add_column(operations: Operations, table: str, column: sa.Column[Any]) -> None:
+    """Add the column unless a killed migration has done so already."""
+    offline = operations.get_context().as_sql
+    present = [] if offline else sa.inspect(operations.get_bind()).get_columns(table)
+    if column.name not in {found["name"] for found in present}:
+        operations.add_column(table, column)

@@ -3,38 +3,23 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeAlias
 
 import filelock
 import sqlalchemy as sa
 
 from backfill_dagster.database.connect import Database
-from backfill_dagster.state.tables import heartbeats, runs, shards
-from backfill_dagster.status import Scope
-
-Shard: TypeAlias = sa.Row[Any]  # a row of `backfill_shards`, with `expires` and `seconds_left`
+from backfill_dagster.state.tables import heartbeats
 
 
-def read_shards(
-    database: Database, connection: sa.Connection, *conditions: sa.ColumnElement[bool]
-) -> list[Shard]:
-    seconds_left = (heartbeats.c.expires - database.dialect.clock).label("seconds_left")
-    joined = shards.join(runs, runs.c.id == shards.c.run_id).outerjoin(
-        heartbeats, heartbeats.c.worker == shards.c.worker
-    )
-    select = sa.select(shards, heartbeats.c.expires, seconds_left).select_from(joined).where(*conditions)
-    return list(connection.execute(select.order_by(shards.c.run_id, shards.c.shard)))
-
-
-def is_alive(database: Database, shard: Shard) -> bool:
-    if shard.worker is None:
+def is_alive(database: Database, worker: str | None, seconds_left: float | None) -> bool:
+    """A server keeps the time left of a lease. On SQLite a live worker holds a lock file instead."""
+    if worker is None:
         return False
-    path = database.dialect.lock_file(shard.worker)
+    path = database.dialect.lock_file(worker)
     if path is None:
-        return bool(shard.seconds_left and shard.seconds_left > 0)
+        return bool(seconds_left and seconds_left > 0)
     if not path.exists():
         return False
     try:
@@ -43,23 +28,6 @@ def is_alive(database: Database, shard: Shard) -> bool:
             return False
     except filelock.Timeout:
         return True
-
-
-def held_shards(database: Database, connection: sa.Connection, scope: Scope) -> list[Shard]:
-    held = [runs.c.name == scope.name, runs.c.tenant == scope.tenant, shards.c.worker.is_not(None)]
-    return read_shards(database, connection, *held)
-
-
-def await_verdict(database: Database, scope: Scope, shard: int | None = None) -> None:
-    """Wait until a worker that seems alive beats again or its lease runs out, as it may just have died."""
-    seen: dict[str, float] = {}
-    while True:
-        with database.reading() as connection:
-            held = [s for s in held_shards(database, connection, scope) if shard in {None, s.shard}]
-        beating = [s for s in held if s.expires is not None and is_alive(database, s)]
-        if not beating or any(seen.setdefault(s.worker, s.expires) != s.expires for s in beating):
-            return
-        time.sleep(0.05)
 
 
 def register(database: Database, connection: sa.Connection, worker: str, seconds: float) -> None:

@@ -1,0 +1,81 @@
+"""The last step of a launch: complete the run once every shard is finished, and verify it."""
+
+from __future__ import annotations
+
+from backfill_dagster.backfill import overrides
+from backfill_dagster.database import faults
+from backfill_dagster.database.session import run_hook
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.shard import attempt, retry_rows
+from backfill_dagster.engine.start import run_of
+from backfill_dagster.engine.target import HOOK_LIMITS, objection_in, session_on
+from backfill_dagster.engine.worker import Hold
+from backfill_dagster.events import EventKind
+from backfill_dagster.privacy import scrub
+from backfill_dagster.state.store import StateTransaction
+from backfill_dagster.status import Status, Stop, Summary
+
+
+def finish(launch: Launch) -> Summary:
+    run = run_of(launch)
+    with launch.target.store.reading() as state:
+        walked = all(shard.finished for shard in state.shards.of_run(run.id))
+    if walked and not run.verified:
+        attempt(launch, run, 0, _complete, any_status=run.status is Status.COMPLETED)
+    summary = launch.summary_of(run.id)
+    if summary.status is Status.COMPLETED:
+        launch.answer_request()
+    return summary
+
+
+def verify(hold: Hold) -> None:
+    """A completed run with no rows left over is done once `verify` passes."""
+    target, backfill, problem = hold.launch.target, hold.backfill, None
+    with target.store.reading(HOOK_LIMITS) as state:
+        run = state.runs.get(hold.run.id)
+        if run.status is not Status.COMPLETED or run.verified or state.shards.total(run.id).left_over:
+            return
+        try:
+            with session_on(backfill, target.database, state.connection) as session:
+                problem = objection_in(run_hook(session, backfill.verify))
+        except Exception as error:
+            if faults.classify(target.database.dialect, error) in faults.PASSING:
+                raise
+            problem = target.describe(error)
+    problem = problem and f"`verify` did not pass: {scrub(problem, target.secrets).rstrip('.')}."
+    with target.transaction() as state:
+        state.runs.update(run, verified=not problem, verify_problem=problem)
+        _record_completion(state, state.summaries.of_run(run.id, params=False))
+
+
+def _complete(hold: Hold) -> Stop | None:
+    target, backfill = hold.launch.target, hold.backfill
+    if getattr(backfill, "idempotent", False):
+        with target.store.reading() as state:
+            doubts = state.failed_rows.doubts_of(hold.run.id)
+        if stop := retry_rows(hold, doubts):
+            return stop
+    with target.transaction(HOOK_LIMITS) as state:
+        run = state.runs.get(hold.run.id)
+        going_on = run.status is Status.RUNNING and not run.stop_request
+        if going_on and hold.lease.note(state.connection, performing=None):  # and the shard is still ours
+            if overrides(backfill, "after_run"):
+                with session_on(backfill, target.database, state.connection, ddl=True) as session:
+                    run_hook(session, backfill.after_run)
+            state.runs.change_status(run, Status.COMPLETED)
+            summary = state.summaries.of_run(run.id, params=False)
+            if summary.left_over:  # otherwise `verify` has the last word
+                _record_completion(state, summary)
+    verify(hold)
+    return None
+
+
+def _record_completion(state: StateTransaction, summary: Summary) -> None:
+    state.record_event(
+        EventKind.COMPLETED,
+        summary.run_id,
+        summary.facts(),
+        advice=summary.advice(),
+        done=summary.done,
+        processed=summary.processed,
+    )

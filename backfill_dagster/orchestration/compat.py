@@ -1,0 +1,165 @@
+"""Every Dagster name that the package uses and that Dagster does not mark as public.
+
+Importing this module checks that the needed ones exist, so an untested Dagster is named at once and nothing
+goes wrong in silence. What only improves the looks of a run is left out where Dagster no longer offers it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import dagster as dg
+
+from backfill_dagster.errors import Refused
+
+PARTITION_TAG = "dagster/partition"
+RETRY_NUMBER_TAG = "dagster/retry_number"
+WILL_RETRY_TAG = "dagster/will_retry"
+RETRIED_BY_TAG = "dagster/auto_retry_run_id"
+_MAX_RETRIES_TAG = "dagster/max_retries"
+_RETRY_ON_FAILURE_TAG = "dagster/retry_on_asset_or_op_failure"
+_TAGS_MODULE = "dagster._core.storage.tags"
+_NO_COMPUTE_LOGS_MODULE = "dagster._core.storage.noop_compute_log_manager"
+
+_NEEDED = {
+    "DagsterInstance": (
+        "add_run_tags",
+        "daemon_cursor_storage",
+        "get_records_for_run",
+        "is_ephemeral",
+        "report_run_canceled",
+        "report_run_failed",
+    ),
+    "DagsterEvent": ("asset_observation_data", "step_failure_data"),
+    "DagsterRun": ("parent_run_id", "remote_job_origin", "root_run_id"),
+    "Definitions": ("resolve_job_def",),
+    "EnvVar": ("env_var_name",),
+    "RepositoryDefinition": ("get_top_level_resources",),
+    "ScheduleEvaluationContext": ("repository_def",),
+}
+
+
+def _missing_names() -> list[str]:
+    missing = [
+        f"{owner}.{name}"
+        for owner, names in _NEEDED.items()
+        for name in names
+        if not hasattr(getattr(dg, owner, None), name)
+    ]
+    known: list[object] = []
+    with suppress(ImportError):
+        known += vars(importlib.import_module(_TAGS_MODULE)).values()
+    tags = [PARTITION_TAG, RETRY_NUMBER_TAG, WILL_RETRY_TAG, RETRIED_BY_TAG]
+    return missing + [
+        f"the tag {t}" for t in (*tags, _MAX_RETRIES_TAG, _RETRY_ON_FAILURE_TAG) if t not in known
+    ]
+
+
+if _missing := _missing_names():
+    raise Refused(
+        f"Dagster {dg.__version__} lacks {', '.join(_missing)}, which backfill-dagster needs. Install a "
+        "version of Dagster that backfill-dagster's requirements allow, or upgrade backfill-dagster."
+    )
+
+
+def without_traceback(error: Exception, message: str, kind: str) -> Exception:
+    """The same `Failure` or `RetryRequested`, which Dagster shows as one sentence if it still can.
+
+    Dagster prints a stack of its own frames with any error, except one that brings its record ready made.
+    """
+    with suppress(Exception):
+        from dagster._core.errors import DagsterUserCodeProcessError
+        from dagster._utils.error import SerializableErrorInfo  # type: ignore[attr-defined]
+
+        both: type[Exception] = type(type(error).__name__, (type(error), DagsterUserCodeProcessError), {})
+        ready = both.__new__(both)
+        record = SerializableErrorInfo(f"{message}\n", [], kind)
+        vars(ready).update(vars(error), user_code_process_error_infos=[record])
+        ready.args = (message,)
+        return ready
+    return error
+
+
+def uncaptured_output() -> dict[str, Any]:
+    """Instance settings that leave a step's output on the terminal."""
+    if importlib.util.find_spec(_NO_COMPUTE_LOGS_MODULE) is None:
+        return {}
+    return {"compute_logs": {"module": _NO_COMPUTE_LOGS_MODULE, "class": "NoOpComputeLogManager"}}
+
+
+def forbid_run_retry(instance: dg.DagsterInstance, run_id: str) -> None:
+    instance.add_run_tags(run_id, {_RETRY_ON_FAILURE_TAG: "false"})
+
+
+def end_dead_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
+    if run.status is dg.DagsterRunStatus.CANCELING:
+        instance.report_run_canceled(run)
+    else:
+        instance.add_run_tags(run.run_id, {_MAX_RETRIES_TAG: "0"})
+        instance.report_run_failed(run, message)
+
+
+def latest_record(instance: dg.DagsterInstance, run_id: str) -> dg.EventLogRecord | None:
+    return next(iter(instance.get_records_for_run(run_id, limit=1, ascending=False).records), None)
+
+
+def read_note(instance: dg.DagsterInstance, key: str) -> str | None:
+    """A value in Dagster's storage. Unlike a sensor's cursor, it is stored even if the tick then dies."""
+    return instance.daemon_cursor_storage.get_cursor_values({key}).get(key)
+
+
+def write_note(instance: dg.DagsterInstance, key: str, value: str) -> None:
+    instance.daemon_cursor_storage.set_cursor_values({key: value})
+
+
+def is_ephemeral(instance: dg.DagsterInstance) -> bool:
+    return instance.is_ephemeral
+
+
+def location_resources(
+    context: dg.SensorEvaluationContext | dg.ScheduleEvaluationContext,
+) -> Mapping[str, Any] | None:
+    """Every resource of the code location, unbuilt. Asking for them by key would build each at every tick."""
+    repository = context.repository_def
+    return repository.get_top_level_resources() if repository else None
+
+
+def job_named(definitions: dg.Definitions, name: str) -> dg.JobDefinition:
+    return definitions.resolve_job_def(name)
+
+
+def observed_metadata(event: dg.DagsterEvent) -> dict[str, Any]:
+    return {
+        name: entry.value for name, entry in event.asset_observation_data.asset_observation.metadata.items()
+    }
+
+
+def raised_failure(event: dg.DagsterEvent) -> tuple[str, dict[str, Any]] | None:
+    """The description and metadata of the `Failure` that ended a step, if one did."""
+    if (failed := event.step_failure_data.user_failure_data) is None:
+        return None
+    return str(failed.description), {name: entry.value for name, entry in failed.metadata.items()}
+
+
+def is_re_execution(run: dg.DagsterRun) -> bool:
+    """Whether a person made the run from another. Dagster's own retries do not count."""
+    return bool(run.parent_run_id) and RETRY_NUMBER_TAG not in run.tags
+
+
+def first_run_id(run: dg.DagsterRun) -> str | None:
+    """The run at the start of a line of retries and re-executions."""
+    return run.root_run_id
+
+
+def came_through_dagsters_servers(run: dg.DagsterRun) -> bool:
+    return run.remote_job_origin is not None
+
+
+def variable_name(value: object) -> str | None:
+    """The name in an `EnvVar` or an `EnvVar.int`, whose type is not exported."""
+    name: str | None = getattr(value, "env_var_name", None)
+    return name
