@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from starlette.requests import Request
 
 from backfill_dagster import DatabaseResource, build_definitions, run_backfill
-from backfill_dagster.console import Person, board, create_console
+from backfill_dagster.console import Person, create_console, site
 from backfill_dagster.state import failures, tables
 from benchmarks.data import Bench
 from tests.console import tasks
@@ -55,7 +55,7 @@ def role_by_path(request: Request) -> Person:
 def console(bench: Bench, _repeats: int) -> Iterator[str]:
     bench.clear()
     fill(bench.url)
-    board.SLOW_SECONDS = float("inf")  # or a slow moment would switch to timing a stored reading
+    site.SLOW_SECONDS = float("inf")  # or a slow moment would switch to timing a stored reading
     defs = build_definitions(tasks.ALL, database=DatabaseResource(url=bench.url))
     with serving(create_console(defs, authenticate=role_by_path)) as address, Client(address) as client:
         gc.freeze()  # as `backfill console` does

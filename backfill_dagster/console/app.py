@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from backfill_dagster.console import actions, dashboard, launching, metrics, panel
+from backfill_dagster.console import actions, dashboard, launching, metrics
 from backfill_dagster.console.gate import Page, error_page, guarded
 from backfill_dagster.console.person import Authenticate, Role
 from backfill_dagster.console.site import Site
@@ -40,11 +40,11 @@ PAGES: dict[tuple[Role, ...], dict[str, Page]] = {
         "POST /backfills/{name}/confirm": partial(actions.settle, how=leftovers.confirm_doubts),
     },
     ("operator",): {
-        "GET /operator": panel.tasks,
+        "GET /operator": launching.tasks,
         "GET,POST /operator/{name}/launch": launching.form,
         "POST /operator/{name}/check": launching.check,
         "POST /operator/{name}/run": launching.run,
-        "GET /operator/{name}/requests/{request}": panel.follow,
+        "GET /operator/{name}/requests/{request}": launching.follow,
     },
     ("engineer", "monitor"): {"GET /metrics": metrics.scrape},
 }

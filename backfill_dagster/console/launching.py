@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from backfill_dagster.console import forms
+from backfill_dagster.console.looks import plain_words
 from backfill_dagster.console.visit import Visit
 from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
@@ -138,6 +139,21 @@ def dry_run(visit: Visit) -> Response:
         return draft.form_page(400)
     request = control.enqueue(draft.launch(visit.request_id("dry_run"), dry_run=True))
     return visit.redirect(f"/requests/{request.id}")
+
+
+def tasks(visit: Visit) -> Response:
+    """What an operator can run."""
+    return visit.render("tasks.html", tasks=list(visit.offered().values()))
+
+
+def follow(visit: Visit) -> Response:
+    """How an operator's own run is going."""
+    request, run = visit.stored_request(), None
+    if request.run_id:
+        with visit.target.store.reading() as state:
+            run = state.summaries.of_run(request.run_id)
+    words = plain_words(request, run)
+    return visit.render("follow.html", request=request, run=run, words=words, shown=UNMATCHED_SHOWN)
 
 
 def _run_for_operator(draft: Draft) -> Response:

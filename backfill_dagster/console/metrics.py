@@ -9,8 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from starlette.responses import Response
 
-from backfill_dagster.console.board import Entry
 from backfill_dagster.console.rendering import HEADERS
+from backfill_dagster.console.site import Entry
 from backfill_dagster.console.visit import Visit
 from backfill_dagster.status import Summary
 

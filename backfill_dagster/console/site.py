@@ -1,15 +1,93 @@
-"""What every page of one console shares."""
+"""What every page of one console shares: the deployment, and the latest run of every backfill and tenant."""
 
 from __future__ import annotations
 
 import threading
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import quote
 
-from backfill_dagster.console.board import Board
-from backfill_dagster.engine.target import Deployment
-from backfill_dagster.errors import InvalidInput
+from backfill_dagster.backfill import Backfill
+from backfill_dagster.console.looks import Look, look_of
+from backfill_dagster.console.person import Person
+from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine.target import Deployment, Target, all_targets
+from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.status import Scope, Summary
+
+SLOW_SECONDS = 0.2
+USABLE_SECONDS = 60
+
+
+class Entry(NamedTuple):
+    run: Summary
+    look: Look
+    left_earlier: int  # rows that earlier runs left failed or in doubt
+
+
+@dataclass(frozen=True)
+class Reading:
+    entries: list[Entry]
+    started: float
+    seconds: float
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.started
+
+    def visible_to(self, person: Person) -> list[Entry]:
+        allowed = person.tenant_names()
+        return [entry for entry in self.entries if allowed is None or entry.run.tenant in allowed]
+
+
+class Board:
+    """Reads afresh for each page, unless that is slow, as with a schema or a database for each tenant.
+
+    Then pages get the last reading while one thread takes the next.
+    """
+
+    def __init__(self, classes: Sequence[type[Backfill]], deployment: Callable[[], Deployment]) -> None:
+        self._classes, self._deployment = classes, deployment
+        self._last: Reading | None = None
+        self._busy = threading.Lock()
+
+    def read(self) -> Reading:
+        last = self._last
+        if last is None or last.seconds < SLOW_SECONDS or last.age > USABLE_SECONDS + last.seconds:
+            return self._renew(last)
+        if not self._busy.locked() and last.age > 2 * last.seconds:  # rest the databases half of the time
+            threading.Thread(target=self._renew, args=(last,), daemon=True).start()
+        return last
+
+    def _renew(self, last: Reading | None) -> Reading:
+        with self._busy:
+            if self._last is None or self._last is last:  # or another page has just done it
+                deployment, started = self._deployment(), time.monotonic()
+                self._last = Reading(self._entries(deployment), started, time.monotonic() - started)
+            return self._last
+
+    def _entries(self, deployment: Deployment) -> list[Entry]:
+        targets: list[Target] = []
+        unlisted = []
+        for cls in self._classes:
+            try:
+                targets += all_targets(cls, deployment)
+            except Refused as refusal:
+                unlisted.append(Summary(name=cls.name, problem=str(refusal)))
+        latest = control.statuses(targets)
+        earlier: dict[Scope, int] = {}
+        cancelled: dict[Scope, int] = {}
+        shared_ledgers = [cls.name for cls in self._classes if leftovers.shares_ledger(cls)]
+        for store in {target.store for target, run in zip(targets, latest, strict=True) if run.run_id}:
+            with store.reading() as state:
+                earlier |= state.failed_rows.of_earlier_runs(shared_ledgers)
+                cancelled |= state.failed_rows.of_cancelled_runs()
+        counted = ((run, earlier.get(run.scope, 0), cancelled.get(run.scope, 0)) for run in unlisted + latest)
+        return [Entry(run, look_of(run, before, own), before) for run, before, own in counted]
 
 
 class Site:

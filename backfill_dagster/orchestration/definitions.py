@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import dagster as dg
 
-from backfill_dagster.backfill import Backfill, description
+from backfill_dagster.backfill import KINDS, Backfill, check_class, description
 from backfill_dagster.database.health import HealthCheck
-from backfill_dagster.errors import InvalidInput
+from backfill_dagster.errors import InvalidBackfill, InvalidInput
 from backfill_dagster.events import Subscriber
 from backfill_dagster.orchestration import names
 from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.orchestration.control_job import control_job
-from backfill_dagster.orchestration.discovery import collect
 from backfill_dagster.orchestration.executor import executor_for
 from backfill_dagster.orchestration.notices import Notices
 from backfill_dagster.orchestration.ops import backfill_asset
 from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor, unlisted
 from backfill_dagster.orchestration.schedules import schedule_for
 from backfill_dagster.orchestration.sensor import backfill_sensor
+from backfill_dagster.params import describe
 from backfill_dagster.settings import Settings, checked
 
 
@@ -48,7 +51,7 @@ def build_definitions(
         raise InvalidInput("`lag_monitor` must be a LagMonitor, or an instance of a subclass of it.")
     notices = [Notices([notify] if isinstance(notify, str) else notify)] if notify else []
     catalog = Catalog(
-        collect(backfills),
+        _collect(backfills),
         database,
         lag_monitor or LagMonitor(),
         default_settings,
@@ -82,3 +85,53 @@ def _job(catalog: Catalog, cls: type[Backfill]) -> Any:
         executor_def=catalog.executor or executor_for(catalog, cls),
         tags={names.NAME_TAG: cls.name},
     )
+
+
+def _collect(source: ModuleType | Iterable[type[Backfill]]) -> dict[str, type[Backfill]]:
+    """The backfills by name. A set of them that Dagster could not load is refused."""
+    if isinstance(source, str) or not isinstance(source, ModuleType | Iterable):
+        raise InvalidBackfill("`build_definitions` takes an imported package, or a list of backfill classes.")
+    found: dict[str, type[Backfill]] = {}
+    classes: Iterable[type[Backfill]] = _search(source) if isinstance(source, ModuleType) else source
+    for cls in classes:
+        check_class(cls)
+        describe(cls.Params)
+        if (other := found.setdefault(cls.name, cls)) is not cls:
+            raise InvalidBackfill(
+                f"{other.__module__}.{other.__name__} and {cls.__module__}.{cls.__name__} are both named "
+                f"{cls.name!r}. Give each its own `name`."
+            )
+    for name, cls in found.items():
+        if names.is_reserved(name, found):
+            raise InvalidBackfill(f"The name {name!r} {names.RESERVED}. Give {cls.__name__} another.")
+        _check_order(cls, ())
+    return dict(sorted(found.items()))
+
+
+def _search(package: ModuleType) -> list[type[Backfill]]:
+    """Every backfill defined in the package, except nameless ones that only serve as bases."""
+    classes = [
+        value
+        for module in _modules(package)
+        for value in vars(module).values()
+        if inspect.isclass(value) and issubclass(value, KINDS) and value.__module__ == module.__name__
+    ]
+    bases = {base for cls in classes for base in cls.__mro__[1:]}
+    return [cls for cls in classes if hasattr(cls, "name") or not (cls in bases or inspect.isabstract(cls))]
+
+
+def _modules(package: ModuleType) -> Iterator[ModuleType]:
+    yield package
+    for module in pkgutil.iter_modules(getattr(package, "__path__", [])):
+        if module.name != "__main__":
+            yield from _modules(importlib.import_module(f"{package.__name__}.{module.name}"))
+
+
+def _check_order(cls: type[Backfill], waiting: tuple[type[Backfill], ...]) -> None:
+    if cls in waiting:
+        raise InvalidBackfill(f"{cls.name} comes `after` itself, so it could never start. Break the cycle.")
+    if not isinstance(cls.after, list | tuple):
+        raise InvalidBackfill(f"{cls.name} needs a list of classes in `after`: `after = [OtherBackfill]`.")
+    for other in cls.after:
+        check_class(other)
+        _check_order(other, (*waiting, cls))

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from backfill_dagster import DatabaseResource, Event, EventKind, Refused, build_definitions, run_backfill
-from backfill_dagster.console import Person, board, create_console
+from backfill_dagster.console import Person, create_console, site
 from backfill_dagster.console.charts import chart_of
 from backfill_dagster.engine import control
 from tests.console import tasks
@@ -254,7 +254,7 @@ def test_the_dashboards_queries_and_size_do_not_grow_with_the_tenants(console, t
             page = console.engineer.open("/")
         return len(seen), len(page.all("tr"))
 
-    monkeypatch.setattr(board, "SLOW_SECONDS", float("inf"))
+    monkeypatch.setattr(site, "SLOW_SECONDS", float("inf"))
     table.fill(60, name=str)
     run_backfill(tasks.PerShop, url, tenant="1")
     cost()
@@ -265,7 +265,7 @@ def test_the_dashboards_queries_and_size_do_not_grow_with_the_tenants(console, t
 
 
 def test_a_slow_reading_is_renewed_behind_the_pages(console, table, url, monkeypatch):
-    monkeypatch.setattr(board, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(site, "SLOW_SECONDS", 0)
     table.fill(1)
     assert "Done 0" in console.engineer.open("/").text
     run_backfill(tasks.Private, url)
