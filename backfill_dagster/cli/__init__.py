@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from backfill_dagster.cli import deployment, launches, leftovers, runs, scaffold
+from backfill_dagster.cli import deployment, failed_rows, launches, runs, scaffold
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -18,7 +18,7 @@ def main(module: str | None, traceback: bool) -> None:
     """
 
 
-for commands in (scaffold, launches, runs, leftovers, deployment):
+for commands in (scaffold, launches, runs, failed_rows, deployment):
     for command in vars(commands).values():
         if isinstance(command, click.Command):
             main.add_command(command)

@@ -14,7 +14,7 @@ import click
 
 from backfill_dagster.advice import NextStep, advised
 from backfill_dagster.cli import flags, progress, text
-from backfill_dagster.cli.leftovers import chosen_failed_runs, refuse_keys_across_tenants
+from backfill_dagster.cli.failed_rows import chosen_failed_runs, refuse_keys_across_tenants
 from backfill_dagster.cli.location import Location
 from backfill_dagster.cli.reporting import Report, reports
 from backfill_dagster.engine import control

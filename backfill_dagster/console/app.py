@@ -13,7 +13,7 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from backfill_dagster.console import actions, dashboard, launching, metrics
-from backfill_dagster.console.gate import Page, error_page, guarded
+from backfill_dagster.console.access import Page, error_page, guarded
 from backfill_dagster.console.person import Authenticate, Role
 from backfill_dagster.console.site import Site
 from backfill_dagster.engine import control, leftovers

@@ -7,11 +7,11 @@ from typing import Any
 
 from starlette.responses import RedirectResponse, Response
 
+from backfill_dagster.console.badges import GROUPS
 from backfill_dagster.console.charts import chart_of
+from backfill_dagster.console.context import PageContext, checked_id, not_found
 from backfill_dagster.console.forms import as_typed
-from backfill_dagster.console.looks import GROUPS
 from backfill_dagster.console.rendering import PAGE_SIZE, Paging, link
-from backfill_dagster.console.visit import Visit, checked_id, not_found
 from backfill_dagster.dry_run import DryRunReport
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.pacing import throttle_settings
@@ -25,25 +25,25 @@ CHART_POINTS = 600
 HISTORY = [kind for kind in EventKind if kind is not EventKind.PROGRESS]
 
 
-def overview(visit: Visit) -> Response:
-    reading, search, group = visit.site.board.read(), visit.query("q").strip(), visit.query("show")
+def overview(context: PageContext) -> Response:
+    reading, search, group = context.site.statuses.read(), context.query("q").strip(), context.query("show")
     words = search.casefold().split()
     found = [
-        (run, look)
-        for run, look, _ in reading.visible_to(visit.person)
+        (run, badge)
+        for run, badge, _ in reading.visible_to(context.person)
         if all(word in f"{run.name} {run.tenant or ''}".casefold() for word in words)
     ]
-    counts = Counter(look.group for _, look in found)
+    counts = Counter(badge.group for _, badge in found)
     rank = {name: place for place, name in enumerate(GROUPS)}
     chosen = sorted(
         (pair for pair in found if group not in GROUPS or pair[1].group == group),
         key=lambda pair: (rank[pair[1].group], pair[1].tone != "bad", pair[0].name, pair[0].tenant or ""),
     )
-    paging = Paging(len(chosen), visit.page_number())
-    return visit.render(
+    paging = Paging(len(chosen), context.page_number())
+    return context.render(
         "overview.html",
         rows=chosen[paging.start : paging.stop],
-        backfills=visit.site.catalog.backfills,
+        backfills=context.site.catalog.backfills,
         groups=GROUPS,
         counts=counts,
         group=group,
@@ -53,10 +53,10 @@ def overview(visit: Visit) -> Response:
     )
 
 
-def run_page(visit: Visit) -> Response:
-    if has_tenants(visit.backfill) and not visit.query("tenant"):
-        return RedirectResponse(link(visit.request, "/", q=visit.backfill.name), 303)
-    target, wanted = visit.target, visit.query("run")
+def run_page(context: PageContext) -> Response:
+    if has_tenants(context.backfill) and not context.query("tenant"):
+        return RedirectResponse(link(context.request, "/", q=context.backfill.name), 303)
+    target, wanted = context.target, context.query("run")
     run = latest = control.status(target)
     with target.store.reading() as state:
         if wanted and wanted != latest.run_id:
@@ -66,7 +66,9 @@ def run_page(visit: Visit) -> Response:
             run = state.summaries.of_run(found.id)
         records = _records(state, run)
     left, throttle = leftovers.counts(target), throttle_settings(target)
-    return visit.render("run.html", run=run, is_latest=run is latest, left=left, throttle=throttle, **records)
+    return context.render(
+        "run.html", run=run, is_latest=run is latest, left=left, throttle=throttle, **records
+    )
 
 
 def _records(state: State, run: Summary) -> dict[str, Any]:
@@ -83,17 +85,17 @@ def _records(state: State, run: Summary) -> dict[str, Any]:
     }
 
 
-def rows_page(visit: Visit, *, in_doubt: bool) -> Response:
-    left = leftovers.counts(visit.target)
-    paging = Paging(left.in_doubt if in_doubt else left.failed, visit.page_number())
-    rows = leftovers.listed_rows(visit.target, in_doubt=in_doubt, limit=PAGE_SIZE, offset=paging.start)
-    return visit.render("rows.html", rows=rows, in_doubt=in_doubt, paging=paging)
+def rows_page(context: PageContext, *, in_doubt: bool) -> Response:
+    left = leftovers.counts(context.target)
+    paging = Paging(left.in_doubt if in_doubt else left.failed, context.page_number())
+    rows = leftovers.listed_rows(context.target, in_doubt=in_doubt, limit=PAGE_SIZE, offset=paging.start)
+    return context.render("rows.html", rows=rows, in_doubt=in_doubt, paging=paging)
 
 
-def request_page(visit: Visit) -> Response:
-    request = visit.stored_request()
+def request_page(context: PageContext) -> Response:
+    request = context.stored_request()
     report = request.report and DryRunReport.model_validate(request.report)
     answers = [block.splitlines() for block in report.text().split("\n\n")[1:]] if report else []
     again = {f"param.{name}": as_typed(value) for name, value in request.params.items()}
     again |= {f"setting.{name}": as_typed(value) for name, value in request.settings.items()}
-    return visit.render("request.html", request=request, answers=answers, again=again)
+    return context.render("request.html", request=request, answers=answers, again=again)

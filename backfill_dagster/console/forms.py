@@ -1,4 +1,4 @@
-"""Between a form's boxes and a launch's parameters."""
+"""Between a form's fields and a launch's parameters."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from backfill_dagster.console.visit import Form
+from backfill_dagster.console.context import Form
 from backfill_dagster.params.fields import ParameterField
 from backfill_dagster.params.ids import as_text
 
 
 @dataclass
-class Box:
+class FormField:
     """One field as it stands on the form."""
 
     field: ParameterField
@@ -38,30 +38,30 @@ class Box:
         return listed if self.field.default is not None else [("", "Choose…"), *listed]
 
 
-def read_boxes(fields: Sequence[ParameterField], group: str, form: Form) -> list[Box]:
+def read_fields(fields: Sequence[ParameterField], group: str, form: Form) -> list[FormField]:
     """Only these fields are read, so nothing else in the form can reach a launch."""
-    boxes = []
+    form_fields = []
     for field in fields:
-        box = Box(field, group, as_typed(field.default))
-        typed, uploads = form.get(box.name), form.get(f"file.{box.name}")
+        form_field = FormField(field, group, as_typed(field.default))
+        typed, uploads = form.get(form_field.name), form.get(f"file.{form_field.name}")
         try:
             if typed:
-                box.text = as_text(typed[0]).replace("\r\n", "\n")
+                form_field.text = as_text(typed[0]).replace("\r\n", "\n")
             if uploads and field.kind == "ids":
-                if box.touched and box.text.strip():
+                if form_field.touched and form_field.text.strip():
                     raise ValueError("has both pasted ids and a file; give one of them")
-                box.text = as_text(uploads[0]).replace("\r\n", "\n")
-                if not box.text.strip():
+                form_field.text = as_text(uploads[0]).replace("\r\n", "\n")
+                if not form_field.text.strip():
                     raise ValueError("is an empty file; choose the one that holds the ids")
         except ValueError as error:
-            box.problem = str(error)
-        boxes.append(box)
-    return boxes
+            form_field.problem = str(error)
+        form_fields.append(form_field)
+    return form_fields
 
 
-def supplied(boxes: Sequence[Box]) -> dict[str, str]:
-    """A box left as it was offered is left out, so the model's own default applies."""
-    return {box.field.name: box.text for box in boxes if box.touched}
+def supplied(form_fields: Sequence[FormField]) -> dict[str, str]:
+    """A field left as it was offered is left out, so the model's own default applies."""
+    return {form_field.field.name: form_field.text for form_field in form_fields if form_field.touched}
 
 
 def as_typed(value: Any) -> str:

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from backfill_dagster.console import forms
-from backfill_dagster.console.looks import plain_words
-from backfill_dagster.console.visit import Visit
+from backfill_dagster.console.badges import operator_message
+from backfill_dagster.console.context import PageContext
 from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import LaunchPlan, plan
@@ -25,21 +25,21 @@ SETTINGS = {"batch_size": "Batch size", "sleep_ms": "Sleep", "shards": "Shards",
 UNMATCHED_SHOWN = 1_000
 
 
-class Draft:
+class LaunchForm:
     """The launch that a form describes. An operator gets no settings and no secret's field."""
 
-    def __init__(self, visit: Visit) -> None:
-        self.visit, self.target = visit, visit.target
-        fields = describe(visit.backfill.Params)
-        offered = [field for field in fields if not (visit.is_operator and field.kind == "secret")]
+    def __init__(self, context: PageContext) -> None:
+        self.context, self.target = context, context.target
+        fields = describe(context.backfill.Params)
+        offered = [field for field in fields if not (context.is_operator and field.kind == "secret")]
         # Blank means the class's own value, which the model's default would hide.
         settings = [
             replace(field, label=SETTINGS[field.name], default=False if field.kind == "boolean" else None)
             for field in describe(LaunchSettings)
-            if field.name in SETTINGS and not visit.is_operator
+            if field.name in SETTINGS and not context.is_operator
         ]
-        self.params = forms.read_boxes(offered, "param", visit.form)
-        self.settings = forms.read_boxes(settings, "setting", visit.form)
+        self.params = forms.read_fields(offered, "param", context.form)
+        self.settings = forms.read_fields(settings, "setting", context.form)
         self.problem: str | None = None  # with the parameters together
         self.values: dict[str, Any] = {}
 
@@ -52,26 +52,26 @@ class Draft:
             checked(LaunchSettings, forms.supplied(self.settings), "on the form")
         except InvalidInput as error:
             self._blame(self.settings, error)
-        return not self.problem and not any(box.problem for box in self.params + self.settings)
+        return not self.problem and not any(form_field.problem for form_field in self.params + self.settings)
 
     def launch(self, request_id: str | None = None, **choices: Any) -> Launch:
         spec = LaunchSpec(self._supplied_params(), forms.supplied(self.settings) | choices)
-        launcher = Launcher.OPERATOR if self.visit.is_operator else Launcher.PERSON
-        return Launch(self.target, spec, self.visit.person.name, launcher, request_id=request_id)
+        launcher = Launcher.OPERATOR if self.context.is_operator else Launcher.PERSON
+        return Launch(self.target, spec, self.context.person.name, launcher, request_id=request_id)
 
     def plan(self) -> LaunchPlan:
         """Raises Refused where the person may go no further. An engineer is shown the guards' objections."""
         planned = plan(self.launch(), need_secrets=False)
-        if planned.refusal or self.visit.is_operator:
+        if planned.refusal or self.context.is_operator:
             planned.check()
         return planned
 
     def form_page(self, status: int = 200) -> Response:
         earlier = []
-        if self.visit.is_operator:
+        if self.context.is_operator:
             with self.target.store.reading() as state:
-                earlier = state.queue.recent(self.target.scope, 5, by=self.visit.person.name)
-        return self.visit.render("form.html", status, draft=self, earlier=earlier)
+                earlier = state.queue.recent(self.target.scope, 5, by=self.context.person.name)
+        return self.context.render("form.html", status, launch_form=self, earlier=earlier)
 
     def _supplied_params(self) -> dict[str, Any]:
         """What was typed, and any default on the form that has changed since the run it would mean."""
@@ -79,35 +79,39 @@ class Draft:
         with self.target.store.reading() as state:
             run = state.runs.latest_with(self.target.scope, validate(self.target.cls.Params, typed))
             stored = state.runs.params(run.id) if run else {}
-        shown = {box.field.name: box.field.default for box in self.params if box.field.default is not None}
+        shown = {
+            form_field.field.name: form_field.field.default
+            for form_field in self.params
+            if form_field.field.default is not None
+        }
         return {
             name: v for name, v in shown.items() if name in stored and stored[name] != self.values[name]
         } | typed
 
-    def _blame(self, boxes: list[forms.Box], error: InvalidInput) -> None:
-        if error.fields.keys() - {box.field.name for box in boxes}:
-            raise error  # no box on this form could mend it
-        for box in boxes:
-            box.problem = box.problem or error.fields.get(box.field.name)
+    def _blame(self, form_fields: list[forms.FormField], error: InvalidInput) -> None:
+        if error.fields.keys() - {form_field.field.name for form_field in form_fields}:
+            raise error  # no field on this form could mend it
+        for form_field in form_fields:
+            form_field.problem = form_field.problem or error.fields.get(form_field.field.name)
         if not error.fields:
             self.problem = str(error)
 
 
-def form(visit: Visit) -> Response:
-    if visit.query("tenant") or not has_tenants(visit.backfill):
-        return Draft(visit).form_page()
-    if len(visit.targets) == 1:
-        [only] = visit.targets
-        return visit.redirect("/launch", tenant=only)
-    return visit.render("tenants.html", tenants=sorted(visit.targets))
+def form(context: PageContext) -> Response:
+    if context.query("tenant") or not has_tenants(context.backfill):
+        return LaunchForm(context).form_page()
+    if len(context.targets) == 1:
+        [only] = context.targets
+        return context.redirect("/launch", tenant=only)
+    return context.render("tenants.html", tenants=sorted(context.targets))
 
 
-def check(visit: Visit) -> Response:
-    draft = Draft(visit)
-    if not draft.is_valid():
-        return draft.form_page(400)
+def check(context: PageContext) -> Response:
+    launch_form = LaunchForm(context)
+    if not launch_form.is_valid():
+        return launch_form.form_page(400)
     try:
-        planned = draft.plan()
+        planned = launch_form.plan()
         counted = planned.action == "start" and not planned.guard_objections
         found: dict[str, Any] = {
             "action": planned.action,
@@ -116,56 +120,56 @@ def check(visit: Visit) -> Response:
             "unmatched_ids": planned.unmatched_ids if counted else {},
         }
     except Refused as refusal:
-        if visit.is_operator:
+        if context.is_operator:
             raise
         found = {"action": None, "objections": [], "count": None, "refusal": refusal}
-    return visit.render("check.html", draft=draft, shown=UNMATCHED_SHOWN, **found)
+    return context.render("check.html", launch_form=launch_form, shown=UNMATCHED_SHOWN, **found)
 
 
-def run(visit: Visit) -> Response:
-    draft = Draft(visit)
-    if not draft.is_valid():
-        return draft.form_page(400)
-    if visit.is_operator:
-        return _run_for_operator(draft)
-    force = {"force": True} if visit.field("force") else {}
-    control.enqueue(draft.launch(visit.request_id("run"), **force))
-    return visit.redirect()
+def run(context: PageContext) -> Response:
+    launch_form = LaunchForm(context)
+    if not launch_form.is_valid():
+        return launch_form.form_page(400)
+    if context.is_operator:
+        return _run_for_operator(launch_form)
+    force = {"force": True} if context.field("force") else {}
+    control.enqueue(launch_form.launch(context.request_id("run"), **force))
+    return context.redirect()
 
 
-def dry_run(visit: Visit) -> Response:
-    draft = Draft(visit)
-    if not draft.is_valid():
-        return draft.form_page(400)
-    request = control.enqueue(draft.launch(visit.request_id("dry_run"), dry_run=True))
-    return visit.redirect(f"/requests/{request.id}")
+def dry_run(context: PageContext) -> Response:
+    launch_form = LaunchForm(context)
+    if not launch_form.is_valid():
+        return launch_form.form_page(400)
+    request = control.enqueue(launch_form.launch(context.request_id("dry_run"), dry_run=True))
+    return context.redirect(f"/requests/{request.id}")
 
 
-def tasks(visit: Visit) -> Response:
+def tasks(context: PageContext) -> Response:
     """What an operator can run."""
-    return visit.render("tasks.html", tasks=list(visit.offered().values()))
+    return context.render("tasks.html", tasks=list(context.offered().values()))
 
 
-def follow(visit: Visit) -> Response:
+def follow(context: PageContext) -> Response:
     """How an operator's own run is going."""
-    request, run = visit.stored_request(), None
+    request, run = context.stored_request(), None
     if request.run_id:
-        with visit.target.store.reading() as state:
+        with context.target.store.reading() as state:
             run = state.summaries.of_run(request.run_id)
-    words = plain_words(request, run)
-    return visit.render("follow.html", request=request, run=run, words=words, shown=UNMATCHED_SHOWN)
+    message = operator_message(request, run)
+    return context.render("follow.html", request=request, run=run, message=message, shown=UNMATCHED_SHOWN)
 
 
-def _run_for_operator(draft: Draft) -> Response:
-    visit, request_id = draft.visit, draft.visit.request_id("run")
+def _run_for_operator(launch_form: LaunchForm) -> Response:
+    context, request_id = launch_form.context, launch_form.context.request_id("run")
     try:
-        draft.plan()
-        request = control.enqueue(draft.launch(request_id))
+        launch_form.plan()
+        request = control.enqueue(launch_form.launch(request_id))
     except Refused:
         # The first of two clicks may be the very thing that stands in the way of the second.
-        if (first := visit.find_request(request_id)) is None:
+        if (first := context.find_request(request_id)) is None:
             raise
         request = first
-    if request.requested_by != visit.person.name:
+    if request.requested_by != context.person.name:
         raise HTTPException(409, "Someone else has just started this very run. Ask an engineer if in doubt.")
-    return visit.redirect(f"/requests/{request.id}")
+    return context.redirect(f"/requests/{request.id}")

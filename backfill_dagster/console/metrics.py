@@ -9,9 +9,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from starlette.responses import Response
 
+from backfill_dagster.console.context import PageContext
 from backfill_dagster.console.rendering import HEADERS
 from backfill_dagster.console.site import Entry
-from backfill_dagster.console.visit import Visit
 from backfill_dagster.status import Summary
 
 LABELS = ["backfill", "tenant"]
@@ -43,10 +43,10 @@ class Figures:
         done = _gauge("done", "1 if the latest run is done.")
         earlier = _gauge("rows_left_earlier", "Rows that earlier runs left failed or in doubt.")
         of_runs = [(_gauge(name, meaning), read) for name, (meaning, read) in RUN_GAUGES.items()]
-        for run, look, left_earlier in self.entries:
+        for run, badge, left_earlier in self.entries:
             labels = [run.name, run.tenant or ""]
             status.add_metric([*labels, "unreadable" if run.problem else run.status.value], 1)
-            attention.add_metric(labels, look.group == "attention")
+            attention.add_metric(labels, badge.group == "attention")
             if not run.problem:
                 done.add_metric(labels, run.done)
             if left_earlier:
@@ -57,8 +57,8 @@ class Figures:
         yield from (status, attention, done, earlier, *(gauge for gauge, _ in of_runs))
 
 
-def scrape(visit: Visit) -> Response:
-    figures = Figures(visit.site.board.read().visible_to(visit.person))
+def scrape(context: PageContext) -> Response:
+    figures = Figures(context.site.statuses.read().visible_to(context.person))
     return Response(generate_latest(figures), headers=HEADERS, media_type=CONTENT_TYPE_LATEST)
 
 

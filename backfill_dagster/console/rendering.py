@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from backfill_dagster.console import formats
-from backfill_dagster.console.looks import look_of
+from backfill_dagster.console.badges import badge_of
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -33,7 +33,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters |= formats.FILTERS | {"look": look_of}
+_templates.filters |= formats.FILTERS | {"badge": badge_of}
 _templates.globals["ticket"] = partial(secrets.token_hex, 16)
 
 
@@ -65,6 +65,6 @@ def link(request: Request, path: str, **query: Any) -> str:
     return quote(request.scope.get("root_path", "").rstrip("/") + path) + (given and f"?{given}")
 
 
-def render(request: Request, template: str, status_code: int = 200, /, **context: Any) -> HTMLResponse:
-    page = _templates.get_template(template).render(link=partial(link, request), **context)
+def render(request: Request, template: str, status_code: int = 200, /, **values: Any) -> HTMLResponse:
+    page = _templates.get_template(template).render(link=partial(link, request), **values)
     return HTMLResponse(page, status_code, HEADERS)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from backfill_dagster.backfill import Backfill
-from backfill_dagster.console.looks import Look, look_of
+from backfill_dagster.console.badges import StatusBadge, badge_of
 from backfill_dagster.console.person import Person
 from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.target import Deployment, Target, all_targets
@@ -25,7 +25,7 @@ USABLE_SECONDS = 60
 
 class Entry(NamedTuple):
     run: Summary
-    look: Look
+    badge: StatusBadge
     left_earlier: int  # rows that earlier runs left failed or in doubt
 
 
@@ -44,7 +44,7 @@ class Reading:
         return [entry for entry in self.entries if allowed is None or entry.run.tenant in allowed]
 
 
-class Board:
+class StatusCache:
     """Reads afresh for each page, unless that is slow, as with a schema or a database for each tenant.
 
     Then pages get the last reading while one thread takes the next.
@@ -87,7 +87,7 @@ class Board:
                 earlier |= state.failed_rows.of_earlier_runs(shared_ledgers)
                 cancelled |= state.failed_rows.of_cancelled_runs()
         counted = ((run, earlier.get(run.scope, 0), cancelled.get(run.scope, 0)) for run in unlisted + latest)
-        return [Entry(run, look_of(run, before, own), before) for run, before, own in counted]
+        return [Entry(run, badge_of(run, before, own), before) for run, before, own in counted]
 
 
 class Site:
@@ -95,7 +95,7 @@ class Site:
         if dagster_url and not dagster_url.startswith(("http://", "https://")):
             raise InvalidInput("Give the Dagster UI's address in full, such as http://localhost:3000.")
         self.catalog = catalog
-        self.board = Board(list(catalog.backfills.values()), self.deployment)
+        self.statuses = StatusCache(list(catalog.backfills.values()), self.deployment)
         self._dagster_url = dagster_url and dagster_url.rstrip("/")
         self._deployment: Deployment | None = None
         self._opened, self._lock = ExitStack(), threading.Lock()

@@ -18,8 +18,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from backfill_dagster.console.access import read_form
 from backfill_dagster.console.app import build_app
-from backfill_dagster.console.gate import read_form
 from backfill_dagster.console.person import Person, Role
 from backfill_dagster.console.rendering import link, render
 from backfill_dagster.errors import Refused

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from backfill_dagster.dry_run.interception import Escape, intercept
+from backfill_dagster.dry_run.interception import BlockedCall, intercept
 from backfill_dagster.dry_run.report import SideEffect
 
 Phase = Literal["once", "samples", "batches", "repeat"]
@@ -30,39 +30,39 @@ class Block:
 
 class SideEffects:
     def __init__(self) -> None:
-        self._seen: dict[Escape, Counter[Phase]] = defaultdict(Counter)
+        self._seen: dict[BlockedCall, Counter[Phase]] = defaultdict(Counter)
         self._rows: Counter[Phase] = Counter()
 
     @contextmanager
     def guard(self, phase: Phase) -> Iterator[Block]:
         # Work that never ends is waited for once, not after every batch.
-        grace = 0.1 if any(escape.kind == "thread" for escape in self._seen) else 2
-        block, escapes = Block(phase), list[Escape]()
+        grace = 0.1 if any(call.kind == "thread" for call in self._seen) else 2
+        block, blocked_calls = Block(phase), list[BlockedCall]()
         try:
-            with intercept(grace_seconds=grace) as escapes:
+            with intercept(grace_seconds=grace) as blocked_calls:
                 yield block
         finally:
             # An attempt that was given up is tried again, so it says nothing about the rate.
             counted: Phase = block.phase if block.rows or block.phase == "once" else "repeat"
             self._rows[counted] += block.rows
-            for escape in escapes:
-                self._seen[escape][counted] += 1
+            for call in blocked_calls:
+                self._seen[call][counted] += 1
 
     def totals(self, rows: int) -> list[SideEffect]:
         return [
             SideEffect(
-                kind=escape.kind,
-                target=escape.target,
-                stood_in=escape.stood_in,
+                kind=call.kind,
+                target=call.target,
+                stood_in=call.stood_in,
                 seen=counts.total(),
                 total=max(1, counts["once"] + self._scaled(counts, rows)),
             )
-            for escape, counts in self._seen.items()
-            if escape.kind not in _BLIND_SPOTS
+            for call, counts in self._seen.items()
+            if call.kind not in _BLIND_SPOTS
         ]
 
     def gave_a_stand_in(self) -> bool:
-        return any(escape.stood_in for escape in self._seen)
+        return any(call.stood_in for call in self._seen)
 
     def blind_spots(self) -> list[str]:
         return [_BLIND_SPOTS[e.kind].format(e.target) for e in self._seen if e.kind in _BLIND_SPOTS]

@@ -138,7 +138,7 @@ def _settle(target: Target, actor: str, labels: Sequence[str], verdict: Verdict)
             _keep_listed(state, due, shared_ledger=shares_ledger(target.cls))
     for run, _ in due:
         if run.status is Status.COMPLETED and not has_worker:
-            with target.harmless(f"Verifying run {run.id}"):  # the rows are settled all the same
+            with target.log_errors(f"Verifying run {run.id}"):  # the rows are settled all the same
                 needed = overrides(target.cls, "verify")
                 attempt(Launch(target, actor=actor), run, 0, verify, any_status=True, need_secrets=needed)
     return len({identity for _, rows in due for identity in rows})

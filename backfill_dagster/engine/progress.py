@@ -36,7 +36,7 @@ class Progress:
             key = failures.label(failure.identity)
             data = {"key": key, "error": failure.error, "in_doubt": failure.in_doubt}
             target.announce(self._event(EventKind.ROW_FAILED, f"Row {key} failed: {failure.error}", data))
-            with target.harmless("`on_row_failed`"):
+            with target.log_errors("`on_row_failed`"):
                 backfill.on_row_failed(key, failure.exception or RuntimeError(failure.error))
         if rows:
             data = {

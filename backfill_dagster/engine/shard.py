@@ -205,5 +205,5 @@ def _record_failure(
 
 
 def _call_on_failure(launch: Launch, backfill: Backfill, error: BaseException) -> None:
-    with launch.target.harmless("`on_failure`"):
+    with launch.target.log_errors("`on_failure`"):
         backfill.on_failure(error)

@@ -119,11 +119,11 @@ class Target:
 
     def announce(self, event: Event) -> None:
         for subscriber in self.deployment.subscribers:
-            with self.harmless(f"A subscriber to {event.kind} events"):
+            with self.log_errors(f"A subscriber to {event.kind} events"):
                 subscriber(event)
 
     @contextmanager
-    def harmless(self, what: str) -> Iterator[None]:
+    def log_errors(self, what: str) -> Iterator[None]:
         """For the user's code that only hears of things: its errors never fail a run."""
         try:
             yield

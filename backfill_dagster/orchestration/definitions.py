@@ -21,7 +21,7 @@ from backfill_dagster.orchestration.control_job import control_job
 from backfill_dagster.orchestration.executor import executor_for
 from backfill_dagster.orchestration.notices import Notices
 from backfill_dagster.orchestration.ops import backfill_asset
-from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor, unlisted
+from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor, hide_password
 from backfill_dagster.orchestration.schedules import schedule_for
 from backfill_dagster.orchestration.sensor import backfill_sensor
 from backfill_dagster.params import describe
@@ -62,8 +62,8 @@ def build_definitions(
     )
     own = {
         names.CATALOG: catalog,
-        names.DATABASE: unlisted(database),
-        names.LAG_MONITOR: unlisted(catalog.lag_monitor),
+        names.DATABASE: hide_password(database),
+        names.LAG_MONITOR: hide_password(catalog.lag_monitor),
     }
     if taken := own.keys() & (resources or {}).keys():
         raise InvalidInput(f"The resource key {min(taken)!r} is taken. Give yours another.")

@@ -70,7 +70,7 @@ def with_environment(resource: Resource) -> Resource:
     return resource.model_copy(update={name: from_environment(value) for name, value in resource})
 
 
-def unlisted(resource: DatabaseResource | LagMonitor) -> Any:
+def hide_password(resource: DatabaseResource | LagMonitor) -> Any:
     """Dagster stores and shows a resource's config, so one with a literal password is given it as code."""
     texts = [text for _, value in resource for text in (value if isinstance(value, list) else [value])]
     if not any(type(text) is str and scrub(text) != text for text in texts):

@@ -22,7 +22,7 @@ import pytest
 import requests
 import sqlalchemy as sa
 
-from backfill_dagster.dry_run.interception import Blocked, Escape, intercept, unwatched
+from backfill_dagster.dry_run.interception import Blocked, BlockedCall, intercept, unwatched
 from backfill_dagster.dry_run.interception.statements import is_harmless
 from tests.dry_run import escapes as ways
 from tests.dry_run.listeners import HOST, wait_until
@@ -61,14 +61,14 @@ def test_stand_in_replies_can_be_read(at):
     with intercept() as escapes:
         assert requests.get(f"http://user:secret@{HOST}:{at.http}/?key=secret").json() == {}
         assert sqs.send_message(QueueUrl="queue", MessageBody="hello")["MessageId"]
-    assert escapes == [Escape("http", f"GET {HOST}", True), Escape("http", f"POST {HOST}", True)]
+    assert escapes == [BlockedCall("http", f"GET {HOST}", True), BlockedCall("http", f"POST {HOST}", True)]
 
 
 def test_an_upload_on_boto3s_own_threads_is_stopped(at):
     s3, during = ways.aws(at, "s3"), token()
     with intercept(grace_seconds=PATIENT) as escapes:
         s3.upload_fileobj(io.BytesIO(during.encode()), "bucket", "key")
-    assert escapes == [Escape("http", f"PUT {HOST}", True)]
+    assert escapes == [BlockedCall("http", f"PUT {HOST}", True)]
     assert not at.saw(during)
 
 
@@ -197,7 +197,7 @@ def test_work_that_has_not_begun_is_withdrawn_and_named(at):
     assert isinstance(late.exception(), Blocked)
     assert outbox.empty()
     assert not at.saw(during)
-    assert {Escape("job", "an in-process queue"), Escape("thread", timer.name)} < set(escapes)
+    assert {BlockedCall("job", "an in-process queue"), BlockedCall("thread", timer.name)} < set(escapes)
 
 
 def test_a_thread_that_outlives_the_block_is_named_and_sends_nothing(at):
@@ -208,7 +208,7 @@ def test_a_thread_that_outlives_the_block_is_named_and_sends_nothing(at):
         started.wait()
     release.set()
     thread.join()
-    assert escapes == [Escape("thread", thread.name)]
+    assert escapes == [BlockedCall("thread", thread.name)]
     assert not at.saw(during)
 
 
@@ -216,7 +216,7 @@ def test_a_native_client_that_cannot_be_watched_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pycurl", types.ModuleType("pycurl"))
     with intercept() as escapes:
         pass
-    assert escapes == [Escape("unwatched", "pycurl")]
+    assert escapes == [BlockedCall("unwatched", "pycurl")]
 
 
 def test_logging_and_printing_work_inside_a_dagster_op(at, capfd):
@@ -235,7 +235,7 @@ def test_logging_and_printing_work_inside_a_dagster_op(at, capfd):
     with dg.instance_for_test() as instance:
         result = job.execute_in_process(instance=instance)
         messages = [entry.user_message for entry in instance.all_logs(result.run_id)]
-    assert result.output_for_node("handler") == [Escape("http", f"POST {HOST}", True)]
+    assert result.output_for_node("handler") == [BlockedCall("http", f"POST {HOST}", True)]
     assert "logged under guard" in messages
     assert "printed under guard" in capfd.readouterr().out
 

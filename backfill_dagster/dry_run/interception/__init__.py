@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from . import databases, files, mail, processes, remote_calls, sockets, threads, web
 from .hooks import Installation
-from .watch import Blocked, Escape, Watch, block, owning, unwatched, watching
+from .interceptor import Blocked, BlockedCall, Interceptor, block, intercepting, owning, unwatched
 
-__all__ = ["Blocked", "Escape", "block", "intercept", "owning", "unwatched"]
+__all__ = ["Blocked", "BlockedCall", "block", "intercept", "owning", "unwatched"]
 
 _installation = Installation(
     hook
@@ -19,21 +19,21 @@ _installation = Installation(
 
 
 @contextmanager
-def intercept(own: Iterable[object] = (), *, grace_seconds: float = 2.0) -> Iterator[list[Escape]]:
+def intercept(own: Iterable[object] = (), *, grace_seconds: float = 2.0) -> Iterator[list[BlockedCall]]:
     """Stop the side effects of the block, and of the work that it hands to other threads.
 
     The driver connections in `own` pass. On leaving, background work gets `grace_seconds` to finish
     under guard; the list is complete only after that.
     """
-    watch = Watch(own)
+    interceptor = Interceptor(own)
     with _installation.held():
         try:
-            with watching(watch):
-                yield watch.escapes
+            with intercepting(interceptor):
+                yield interceptor.blocked_calls
         finally:
             try:
-                threads.settle(watch, grace_seconds)
+                threads.await_background_work(interceptor, grace_seconds)
             finally:
                 for name in _installation.blind_spots():
-                    watch.record("unwatched", name)
-                watch.close()
+                    interceptor.record("unwatched", name)
+                interceptor.close()

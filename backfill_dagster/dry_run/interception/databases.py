@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from .hooks import Hook, Patch
+from .interceptor import Interceptor, let_through, unwatched
 from .statements import is_harmless, verb
-from .watch import Watch, let_through, unwatched
 
 _MYSQL_QUERY = 3
 
@@ -22,11 +22,11 @@ class _Driver:
     # The database behind a connection, or None if it lives only in this process.
     database: Callable[[Any], str | None]
 
-    def check(self, watch: Watch, connection: Any, statement: Any) -> None:
+    def check(self, interceptor: Interceptor, connection: Any, statement: Any) -> None:
         if hasattr(statement, "as_string"):
             statement = statement.as_string(connection)
         text = os.fsdecode(bytes(statement)) if isinstance(statement, bytes | bytearray) else str(statement)
-        if vet := watch.own.get(connection):
+        if vet := interceptor.own.get(connection):
             vet(text)
             return
         if is_harmless(text):
@@ -34,20 +34,20 @@ class _Driver:
         with unwatched():
             database = self.database(connection)
         if database is not None or "attach" in text.lower() or "vacuum" in text.lower():
-            watch.block("database", f"{verb(text)} on {self.name} {database or ':memory:'}")
+            interceptor.block("database", f"{verb(text)} on {self.name} {database or ':memory:'}")
 
     def guard(self, fixed_statement: str | None = None) -> Callable[..., Any]:
         """Guard a method whose first argument is a statement, or which amounts to `fixed_statement`."""
 
         def guarded(
-            watch: Watch, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
+            interceptor: Interceptor, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
         ) -> Any:
             arguments = (
                 *args,
                 *(kwargs.get(name) for name in ("query", "sql", "statement") if name in kwargs),
             )
             statement = fixed_statement or next(iter(arguments), "")
-            self.check(watch, getattr(owner, "connection", owner), statement)
+            self.check(interceptor, getattr(owner, "connection", owner), statement)
             return original(owner, *args, **kwargs)
 
         return guarded
@@ -65,29 +65,29 @@ _mysql = _Driver("MySQL", lambda connection: os.fsdecode(connection.db or connec
 
 
 def _sqlite_backup(
-    watch: Watch, original: Callable[..., Any], source: Any, target: Any, **options: Any
+    interceptor: Interceptor, original: Callable[..., Any], source: Any, target: Any, **options: Any
 ) -> Any:
-    _sqlite.check(watch, target, "BACKUP")
+    _sqlite.check(interceptor, target, "BACKUP")
     return original(source, target, **options)
 
 
 def _mysql_command(
-    watch: Watch, original: Callable[..., Any], connection: Any, command: int, sql: Any
+    interceptor: Interceptor, original: Callable[..., Any], connection: Any, command: int, sql: Any
 ) -> Any:
     if command == _MYSQL_QUERY:
-        _mysql.check(watch, connection, sql)
-    return let_through(watch, original, connection, command, sql)
+        _mysql.check(interceptor, connection, sql)
+    return let_through(interceptor, original, connection, command, sql)
 
 
 def _mysql_connect(
-    watch: Watch, original: Callable[..., Any], connection: Any, /, *args: Any, **kw: Any
+    interceptor: Interceptor, original: Callable[..., Any], connection: Any, /, *args: Any, **kw: Any
 ) -> Any:
     if connection.init_command:
-        _mysql.check(watch, connection, connection.init_command)
-    return let_through(watch, original, connection, *args, **kw)
+        _mysql.check(interceptor, connection, connection.init_command)
+    return let_through(interceptor, original, connection, *args, **kw)
 
 
-async def _let_through_async(_watch: Watch, original: Callable[..., Any], /, *args: Any) -> Any:
+async def _let_through_async(_interceptor: Interceptor, original: Callable[..., Any], /, *args: Any) -> Any:
     with unwatched():
         return await original(*args)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .hooks import Audit, Hook, Patch
-from .watch import Watch, let_through
+from .interceptor import Interceptor, let_through
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
@@ -22,41 +22,41 @@ def _absolute(path: Any) -> Path:
     return Path(os.fsdecode(path)).absolute()
 
 
-def _note_scratch(_watch: Watch, path: Any) -> None:
+def _note_scratch(_interceptor: Interceptor, path: Any) -> None:
     _scratch.add(_absolute(path))
 
 
-def _check(watch: Watch, verb: str, target: Any) -> None:
+def _check(interceptor: Interceptor, verb: str, target: Any) -> None:
     if isinstance(target, int):  # it is open already
         return
     path = _absolute(target)
     bytecode = "__pycache__" in path.parts or (sys.pycache_prefix and path.is_relative_to(sys.pycache_prefix))
     if not (bytecode or path.suffix == ".lock" or _scratch.intersection([path, *path.parents])):
-        watch.block("file", verb)  # a path is often made of a row's values
+        interceptor.block("file", verb)  # a path is often made of a row's values
 
 
-def _check_open(watch: Watch, path: Any, _mode: str | None, flags: int) -> None:
+def _check_open(interceptor: Interceptor, path: Any, _mode: str | None, flags: int) -> None:
     if flags & _WRITING and not isinstance(path, int):
         opened = _absolute(path)
         # `tempfile` opens its directory, and a device such as the null device stores nothing.
         if not (opened.is_dir() or opened.is_char_device()):
-            _check(watch, "write", path)
+            _check(interceptor, "write", path)
 
 
-def _check_mkdir(watch: Watch, path: Any, *_: Any) -> None:
+def _check_mkdir(interceptor: Interceptor, path: Any, *_: Any) -> None:
     if not _absolute(path).exists():
-        _check(watch, "write", path)
+        _check(interceptor, "write", path)
 
 
-def _check_removal(watch: Watch, path: Any, directory: int | None = None) -> None:
+def _check_removal(interceptor: Interceptor, path: Any, directory: int | None = None) -> None:
     if directory in {None, -1}:  # otherwise it is a step of `rmtree`, which has been checked
-        _check(watch, "remove", path)
+        _check(interceptor, "remove", path)
 
 
 def _checking(verb: str, paths: slice) -> Callable[..., None]:
-    def check(watch: Watch, *arguments: Any) -> None:
+    def check(interceptor: Interceptor, *arguments: Any) -> None:
         for path in arguments[paths]:
-            _check(watch, verb, path)
+            _check(interceptor, verb, path)
 
     return check
 

@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from .watch import current
+from .interceptor import current
 
 _IMMUTABLE_TYPE = 1 << 8
 _INHERITED = object()
@@ -28,9 +28,9 @@ _NATIVE_CLIENTS = """
 
 @dataclass(frozen=True)
 class Patch:
-    """Guarded code that calls `owner.name` gets `replacement(watch, original, *arguments)` instead.
+    """Guarded code that calls `owner.name` gets `replacement(interceptor, original, *arguments)` instead.
 
-    `names` is separated by spaces. With `everywhere`, other code gets it too, with None for a watch.
+    `names` is separated by spaces. With `everywhere`, other code gets it too, with None for a interceptor.
     """
 
     module: str
@@ -42,7 +42,7 @@ class Patch:
 
 @dataclass(frozen=True)
 class Audit:
-    """Guarded code that raises the audit event calls `check(watch, *arguments)` first."""
+    """Guarded code that raises the audit event calls `check(interceptor, *arguments)` first."""
 
     event: str
     check: Callable[..., None]
@@ -121,8 +121,8 @@ class Installation:
                 self._patch_module(module)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in self._audits and (watch := current()):
-            self._audits[event](watch, *arguments)
+        if event in self._audits and (interceptor := current()):
+            self._audits[event](interceptor, *arguments)
 
     def _patch_module(self, module: ModuleType) -> None:
         for patch in self._patches[module.__name__]:
@@ -140,10 +140,10 @@ class Installation:
 def _wrap(original: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     @functools.wraps(original)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        watch = current()
-        if watch is None and not patch.everywhere:
+        interceptor = current()
+        if interceptor is None and not patch.everywhere:
             return original(*args, **kwargs)
-        return patch.replacement(watch, original, *args, **kwargs)
+        return patch.replacement(interceptor, original, *args, **kwargs)
 
     return guarded
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .hooks import Hook, Patch
-from .watch import Watch, do_nothing
+from .interceptor import Interceptor, do_nothing
 
 Reply = tuple[int, bytes]
 
@@ -32,27 +32,27 @@ class _Conversations(dict[Any, _Conversation]):
     """By client."""
 
 
-def _conversation(watch: Watch, client: Any) -> _Conversation:
-    conversations = watch.state(_Conversations)
+def _conversation(interceptor: Interceptor, client: Any) -> _Conversation:
+    conversations = interceptor.state(_Conversations)
     if client not in conversations:
         conversations[client] = _Conversation(getattr(client, "_host", ""))
         # What the stand-in says about itself must not be believed of the real server afterwards.
         for name in ("helo_resp", "ehlo_resp", "esmtp_features", "does_esmtp"):
-            watch.on_close.callback(setattr, client, name, getattr(client, name))
+            interceptor.on_close.callback(setattr, client, name, getattr(client, name))
     return conversations[client]
 
 
 def _connect(
-    watch: Watch, _original: object, client: Any, host: str = "localhost", *_: Any, **__: Any
+    interceptor: Interceptor, _original: object, client: Any, host: str = "localhost", *_: Any, **__: Any
 ) -> Reply:
-    _conversation(watch, client).host = host
+    _conversation(interceptor, client).host = host
     return _READY
 
 
-def _send(watch: Watch, _original: object, client: Any, data: str | bytes) -> None:
-    conversation = _conversation(watch, client)
+def _send(interceptor: Interceptor, _original: object, client: Any, data: str | bytes) -> None:
+    conversation = _conversation(interceptor, client)
     if conversation.reply == _SEND_THE_MESSAGE:
-        watch.record("mail", conversation.host, stood_in=True)
+        interceptor.record("mail", conversation.host, stood_in=True)
         conversation.reply = _ACCEPTED
     else:
         verb = data[:4].encode() if isinstance(data, str) else data[:4]
@@ -63,7 +63,9 @@ HOOKS: list[Hook] = [
     Patch("smtplib", "SMTP", "connect", _connect),
     Patch("smtplib", "LMTP", "connect", _connect),
     Patch("smtplib", "SMTP", "send", _send),
-    Patch("smtplib", "SMTP", "getreply", lambda watch, _, client: _conversation(watch, client).reply),
+    Patch(
+        "smtplib", "SMTP", "getreply", lambda interceptor, _, client: _conversation(interceptor, client).reply
+    ),
     Patch("smtplib", "SMTP", "starttls", lambda *_, **__: _READY),
     Patch("smtplib", "SMTP", "close", do_nothing),
 ]

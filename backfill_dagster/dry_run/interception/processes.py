@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .hooks import Audit, Hook, Patch
-from .watch import Watch, blocking
+from .interceptor import Interceptor, blocking
 
 
-def _block_program(watch: Watch, path: Any, *_: Any) -> NoReturn:
+def _block_program(interceptor: Interceptor, path: Any, *_: Any) -> NoReturn:
     # Only the program is named: its arguments may hold secrets.
-    watch.block("subprocess", "exec" if isinstance(path, int) else Path(os.fsdecode(path)).name)
+    interceptor.block("subprocess", "exec" if isinstance(path, int) else Path(os.fsdecode(path)).name)
 
 
 def _block_as(target: str) -> Callable[..., None]:
-    return lambda watch, *_: watch.block("subprocess", target)
+    return lambda interceptor, *_: interceptor.block("subprocess", target)
 
 
-def _check_signal(watch: Watch, process_id: int, signal: int) -> None:
+def _check_signal(interceptor: Interceptor, process_id: int, signal: int) -> None:
     if signal and process_id != os.getpid():
-        watch.block("subprocess", f"signal {int(signal)}")
+        interceptor.block("subprocess", f"signal {int(signal)}")
 
 
 block_multiprocessing = blocking("subprocess", lambda *_, **__: "multiprocessing")

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from .hooks import Hook, Patch
-from .watch import blocking, let_through
+from .interceptor import blocking, let_through
 
 _celery_task = blocking("job", lambda _app, name, *_, **__: f"Celery {name}")
 _rq_job = blocking("job", lambda _queue, job, *_, **__: f"RQ {job.func_name}")

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from .hooks import Audit, Hook, Patch
-from .watch import Watch, blocking
+from .interceptor import Interceptor, blocking
 
 _CONSOLE = (1, 2)
 
@@ -33,14 +33,16 @@ def _peer(connection: socket.socket) -> Any:
         return None
 
 
-def _check_address(watch: Watch, connection: socket.socket, address: Any) -> None:
-    watch.block("socket", _describe(address or _peer(connection)))
+def _check_address(interceptor: Interceptor, connection: socket.socket, address: Any) -> None:
+    interceptor.block("socket", _describe(address or _peer(connection)))
 
 
-def _check_lookup(watch: Watch, host: str | bytes | None, port: int | str | None, *_: Any) -> None:
+def _check_lookup(
+    interceptor: Interceptor, host: str | bytes | None, port: int | str | None, *_: Any
+) -> None:
     # A lookup with a port is the start of a connection, which must count even if the name is unknown.
     if host and port:
-        watch.block("socket", _describe((os.fsdecode(host), port)))
+        interceptor.block("socket", _describe((os.fsdecode(host), port)))
 
 
 def _is_wake_up(data: Any) -> bool:
@@ -48,10 +50,12 @@ def _is_wake_up(data: Any) -> bool:
     return isinstance(data, bytes) and len(data) <= 1
 
 
-def _send(watch: Watch, original: Callable[..., Any], connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _send(
+    interceptor: Interceptor, original: Callable[..., Any], connection: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     peer = _peer(connection)
     if not (peer == "" and args and _is_wake_up(args[0])):
-        watch.block("socket", _describe(peer))
+        interceptor.block("socket", _describe(peer))
     return original(connection, *args, **kwargs)
 
 
@@ -59,16 +63,18 @@ def _is_console(status: os.stat_result) -> bool:
     return any(os.path.samestat(status, os.fstat(descriptor)) for descriptor in _CONSOLE)
 
 
-def _write(watch: Watch, original: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _write(
+    interceptor: Interceptor, original: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if isinstance(getattr(stream, "buffer", None), io.BufferedRWPair):  # a socket that hides its descriptor
-        watch.block("socket", _describe(None))
+        interceptor.block("socket", _describe(None))
     with suppress(OSError, ValueError, AttributeError):  # closed, or in memory
         status = os.fstat(stream if isinstance(stream, int) else stream.fileno())
         if stat.S_ISSOCK(status.st_mode) and not _is_console(status):
-            watch.block("socket", _describe(None))
+            interceptor.block("socket", _describe(None))
         wakes_a_loop = isinstance(stream, int) and args and _is_wake_up(args[0])
         if stat.S_ISFIFO(status.st_mode) and not wakes_a_loop and not _is_console(status):
-            watch.block("subprocess", "an open pipe")
+            interceptor.block("subprocess", "an open pipe")
     return original(stream, *args, **kwargs)
 
 

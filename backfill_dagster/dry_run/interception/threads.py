@@ -15,13 +15,13 @@ from contextlib import suppress
 from typing import Any
 
 from .hooks import Hook, Patch
+from .interceptor import Blocked, BlockedCall, Interceptor, active, intercepting, let_through
 from .processes import block_multiprocessing
-from .watch import Blocked, Escape, Watch, active, let_through, watching
 
 _POLL_SECONDS = 0.002
 
 # What handlers have put on queues that other code reads: (queue, item) by identity.
-_handed_over: dict[tuple[int, int], list[tuple[Watch, queue.Queue[Any], object]]] = {}
+_handed_over: dict[tuple[int, int], list[tuple[Interceptor, queue.Queue[Any], object]]] = {}
 
 
 class _Ended(BaseException):
@@ -43,16 +43,16 @@ class _Background:
         return busy + [name for name, is_done in self.tasks if not is_done()]
 
 
-def settle(watch: Watch, grace_seconds: float) -> None:
+def await_background_work(interceptor: Interceptor, grace_seconds: float) -> None:
     """Wait for the block's background work; name what is left, and stop as much of it as we can."""
-    background = watch.state(_Background)
+    background = interceptor.state(_Background)
     deadline = time.monotonic() + grace_seconds
-    while (_waiting_items(watch) or background.unfinished()) and time.monotonic() < deadline:
+    while (_waiting_items(interceptor) or background.unfinished()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    for inbox, item in _waiting_items(watch):
-        _withdraw(watch, inbox, item)
+    for inbox, item in _waiting_items(interceptor):
+        _withdraw(interceptor, inbox, item)
     for name in background.unfinished():
-        watch.record("thread", name)
+        interceptor.record("thread", name)
     for thread in list(background.threads):
         if _is_busy(thread):
             identity = ctypes.c_ulong(thread.ident or 0)
@@ -74,18 +74,18 @@ def _is_busy(thread: threading.Thread) -> bool:
     return True
 
 
-def _carry(watch: Watch, work: Callable[..., Any]) -> Callable[..., Any]:
+def _carry(interceptor: Interceptor, work: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if not watch.is_open:
-            raise Blocked(Escape("thread", "work that had not begun when the dry run ended"))
-        with watching(watch):
+        if not interceptor.is_open:
+            raise Blocked(BlockedCall("thread", "work that had not begun when the dry run ended"))
+        with intercepting(interceptor):
             return work(*args, **kwargs)
 
     return guarded
 
 
-def _start(watch: Watch, original: Callable[..., Any], thread: threading.Thread) -> None:
-    work = _carry(watch, thread.run)
+def _start(interceptor: Interceptor, original: Callable[..., Any], thread: threading.Thread) -> None:
+    work = _carry(interceptor, thread.run)
 
     def run() -> None:
         with suppress(_Ended, Blocked):  # a blocked effect is on record already
@@ -93,17 +93,17 @@ def _start(watch: Watch, original: Callable[..., Any], thread: threading.Thread)
 
     vars(thread)["run"] = run
     original(thread)
-    watch.state(_Background).threads.add(thread)
+    interceptor.state(_Background).threads.add(thread)
 
 
-def _awaited(watch: Watch, name: str, work: Callable[..., Any]) -> Callable[..., Any]:
+def _awaited(interceptor: Interceptor, name: str, work: Callable[..., Any]) -> Callable[..., Any]:
     """`work`, guarded wherever it runs, and waited for at the end of the block."""
     finished = threading.Event()
-    watch.state(_Background).tasks.append((name, finished.is_set))
+    interceptor.state(_Background).tasks.append((name, finished.is_set))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            with watching(watch):
+            with intercepting(interceptor):
                 return work(*args, **kwargs)
         finally:
             finished.set()
@@ -111,72 +111,86 @@ def _awaited(watch: Watch, name: str, work: Callable[..., Any]) -> Callable[...,
     return run
 
 
-def _start_bare(watch: Watch, original: Callable[..., Any], work: Callable[..., Any], *rest: Any) -> Any:
-    return original(_awaited(watch, "a bare thread", work), *rest)
+def _start_bare(
+    interceptor: Interceptor, original: Callable[..., Any], work: Callable[..., Any], *rest: Any
+) -> Any:
+    return original(_awaited(interceptor, "a bare thread", work), *rest)
 
 
-def _add_callback(watch: Watch, original: Callable[..., Any], future: Any, fn: Callable[..., Any]) -> None:
-    original(future, _awaited(watch, "a future's callback", fn))
+def _add_callback(
+    interceptor: Interceptor, original: Callable[..., Any], future: Any, fn: Callable[..., Any]
+) -> None:
+    original(future, _awaited(interceptor, "a future's callback", fn))
 
 
 def _submit(
-    watch: Watch, original: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kw: Any
+    interceptor: Interceptor, original: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kw: Any
 ) -> Any:
     # The task is guarded, not the pool's thread, which goes on to serve others.
-    future = let_through(watch, original, pool, _carry(watch, work), *args, **kw)
-    watch.state(_Background).tasks.append(("a thread pool task", future.done))
+    future = let_through(interceptor, original, pool, _carry(interceptor, work), *args, **kw)
+    interceptor.state(_Background).tasks.append(("a thread pool task", future.done))
     return future
 
 
-def _apply(watch: Watch, original: Callable[..., Any], pool: Any, func: Any, *args: Any, **kw: Any) -> Any:
+def _apply(
+    interceptor: Interceptor, original: Callable[..., Any], pool: Any, func: Any, *args: Any, **kw: Any
+) -> Any:
     if not isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
-        block_multiprocessing(watch, original)
-    watch.state(_Background).tasks.append(("a thread pool task", lambda: not pool._cache))
-    kw = {name: _carry(watch, value) if callable(value) else value for name, value in kw.items()}
-    return let_through(watch, original, pool, _carry(watch, func), *args, **kw)
+        block_multiprocessing(interceptor, original)
+    interceptor.state(_Background).tasks.append(("a thread pool task", lambda: not pool._cache))
+    kw = {name: _carry(interceptor, value) if callable(value) else value for name, value in kw.items()}
+    return let_through(interceptor, original, pool, _carry(interceptor, func), *args, **kw)
 
 
-def _create_task(watch: Watch, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _create_task(interceptor: Interceptor, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     task: asyncio.Task[Any] = original(*args, **kwargs)
     loop = task.get_loop()
-    watch.state(_Background).tasks.append(("an asyncio task", lambda: task.done() or loop.is_closed()))
-    watch.on_close.callback(lambda: task.done() or loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
+    interceptor.state(_Background).tasks.append(("an asyncio task", lambda: task.done() or loop.is_closed()))
+    interceptor.on_close.callback(
+        lambda: task.done() or loop.is_closed() or loop.call_soon_threadsafe(task.cancel)
+    )
     return task
 
 
-def _call_on_loop(watch: Watch, original: Callable[..., Any], loop: Any, /, *args: Any, **kw: Any) -> Any:
+def _call_on_loop(
+    interceptor: Interceptor, original: Callable[..., Any], loop: Any, /, *args: Any, **kw: Any
+) -> Any:
     handle = original(loop, *args, **kw)
     reached = threading.Event()
     with suppress(RuntimeError):  # the callback has already ended the loop
         original(loop, reached.set)
-    tasks = watch.state(_Background).tasks
+    tasks = interceptor.state(_Background).tasks
     tasks.append(("an asyncio callback", lambda: reached.is_set() or not loop.is_running()))
     return handle
 
 
-def _create_queue(watch: Watch, original: Callable[..., Any], inbox: Any, /, *args: Any, **kw: Any) -> None:
+def _create_queue(
+    interceptor: Interceptor, original: Callable[..., Any], inbox: Any, /, *args: Any, **kw: Any
+) -> None:
     original(inbox, *args, **kw)
-    watch.state(_Background).own_queues.add(inbox)
+    interceptor.state(_Background).own_queues.add(inbox)
 
 
-def _put(watch: Watch, original: Callable[..., Any], inbox: queue.Queue[Any], item: object) -> None:
-    background = watch.state(_Background)
+def _put(
+    interceptor: Interceptor, original: Callable[..., Any], inbox: queue.Queue[Any], item: object
+) -> None:
+    background = interceptor.state(_Background)
     # Returning what was taken, as to a pool of connections, hands nobody any work.
     if inbox not in background.own_queues and id(item) not in background.taken:
-        _handed_over.setdefault((id(inbox), id(item)), []).append((watch, inbox, item))
+        _handed_over.setdefault((id(inbox), id(item)), []).append((interceptor, inbox, item))
     original(inbox, item)
 
 
-def _get(watch: Watch | None, original: Callable[..., Any], inbox: queue.Queue[Any]) -> Any:
+def _get(interceptor: Interceptor | None, original: Callable[..., Any], inbox: queue.Queue[Any]) -> Any:
     """A thread that takes a handler's item is guarded until it takes someone else's."""
     item = original(inbox)
     senders = _handed_over.get((id(inbox), id(item)))
     sender = senders[0][0] if senders else None
-    if watch is not None and threading.current_thread() not in watch.state(_Background).borrowed:
-        watch.state(_Background).taken[id(item)] = item
-    elif watch is not sender:
-        if watch is not None:
-            watch.state(_Background).borrowed.discard(threading.current_thread())
+    if interceptor is not None and threading.current_thread() not in interceptor.state(_Background).borrowed:
+        interceptor.state(_Background).taken[id(item)] = item
+    elif interceptor is not sender:
+        if interceptor is not None:
+            interceptor.state(_Background).borrowed.discard(threading.current_thread())
         if sender is not None:
             sender.state(_Background).borrowed.add(threading.current_thread())
         active.set(sender)
@@ -184,7 +198,7 @@ def _get(watch: Watch | None, original: Callable[..., Any], inbox: queue.Queue[A
     return item
 
 
-def _claim(inbox: queue.Queue[Any], item: object) -> Watch | None:
+def _claim(inbox: queue.Queue[Any], item: object) -> Interceptor | None:
     key = (id(inbox), id(item))
     if key not in _handed_over:
         return None
@@ -194,12 +208,12 @@ def _claim(inbox: queue.Queue[Any], item: object) -> Watch | None:
     return sender
 
 
-def _waiting_items(watch: Watch) -> list[tuple[queue.Queue[Any], object]]:
+def _waiting_items(interceptor: Interceptor) -> list[tuple[queue.Queue[Any], object]]:
     entries = [entry for group in list(_handed_over.values()) for entry in group]
-    return [(inbox, item) for sender, inbox, item in entries if sender is watch]
+    return [(inbox, item) for sender, inbox, item in entries if sender is interceptor]
 
 
-def _withdraw(watch: Watch, inbox: queue.Queue[Any], item: object) -> None:
+def _withdraw(interceptor: Interceptor, inbox: queue.Queue[Any], item: object) -> None:
     with inbox.mutex:
         position = next((at for at, waiting in enumerate(inbox.queue) if waiting is item), None)
         if _claim(inbox, item) is None or position is None:
@@ -207,14 +221,16 @@ def _withdraw(watch: Watch, inbox: queue.Queue[Any], item: object) -> None:
         del inbox.queue[position]
         inbox.not_full.notify()
     inbox.task_done()
-    watch.record("job", "an in-process queue")
+    interceptor.record("job", "an in-process queue")
 
 
-def _log(watch: Watch, original: Callable[..., Any], handler: logging.Handler, record: Any) -> Any:
+def _log(
+    interceptor: Interceptor, original: Callable[..., Any], handler: logging.Handler, record: Any
+) -> Any:
     """Logs reach their store, such as Dagster's event log. A log sent as mail or a request is an effect."""
     if isinstance(handler, logging.handlers.SMTPHandler | logging.handlers.HTTPHandler):
         return original(handler, record)
-    return let_through(watch, original, handler, record)
+    return let_through(interceptor, original, handler, record)
 
 
 HOOKS: list[Hook] = [

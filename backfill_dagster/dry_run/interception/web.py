@@ -9,25 +9,25 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .hooks import Hook, Patch
-from .watch import Watch, do_nothing
+from .interceptor import Interceptor, do_nothing
 
 _BODY = b"{}"
 _HEADERS = {"Content-Type": "application/json", "Content-Length": str(len(_BODY))}
 
 
-def _record(watch: Watch, method: str, url: str, host: str = "") -> None:
+def _record(interceptor: Interceptor, method: str, url: str, host: str = "") -> None:
     # On the way to a proxy, the URL is whole and names the real host.
     named_host = None if url.startswith("/") else urlsplit(url).hostname
-    watch.record("http", f"{method.upper()} {named_host or host.rpartition('@')[2]}", stood_in=True)
+    interceptor.record("http", f"{method.upper()} {named_host or host.rpartition('@')[2]}", stood_in=True)
 
 
 def _start_request(
-    watch: Watch, _original: object, connection: Any, method: str, url: str, *_: Any, **__: Any
+    interceptor: Interceptor, _original: object, connection: Any, method: str, url: str, *_: Any, **__: Any
 ) -> None:
-    _record(watch, method, url, connection._tunnel_host or connection.host)
+    _record(interceptor, method, url, connection._tunnel_host or connection.host)
 
 
-def _standard_response(_watch: Watch, _original: object, connection: Any) -> Any:
+def _standard_response(_interceptor: Interceptor, _original: object, connection: Any) -> Any:
     head = "".join(f"{name}: {value}\r\n" for name, value in _HEADERS.items())
     reply = io.BytesIO(f"HTTP/1.1 200 OK\r\n{head}\r\n".encode() + _BODY)
     response = connection.response_class(SimpleNamespace(makefile=lambda _mode: reply))
@@ -36,29 +36,31 @@ def _standard_response(_watch: Watch, _original: object, connection: Any) -> Any
 
 
 def _urllib3_response(
-    watch: Watch, _original: object, pool: Any, method: str, url: str, *_: Any, **options: Any
+    interceptor: Interceptor, _original: object, pool: Any, method: str, url: str, *_: Any, **options: Any
 ) -> Any:
-    _record(watch, method, url, pool.host)
+    _record(interceptor, method, url, pool.host)
     return sys.modules["urllib3"].HTTPResponse(
         io.BytesIO(_BODY), _HEADERS, 200, reason="OK", preload_content=options.get("preload_content", True)
     )
 
 
-def _httpx_response(watch: Watch, _original: object, _transport: object, request: Any) -> Any:
-    _record(watch, request.method, str(request.url))
+def _httpx_response(interceptor: Interceptor, _original: object, _transport: object, request: Any) -> Any:
+    _record(interceptor, request.method, str(request.url))
     httpx = sys.modules["httpx"]
     return httpx.Response(200, headers=_HEADERS, stream=httpx.ByteStream(_BODY))
 
 
-async def _async_httpx_response(watch: Watch, original: object, transport: object, request: Any) -> Any:
-    return _httpx_response(watch, original, transport, request)
+async def _async_httpx_response(
+    interceptor: Interceptor, original: object, transport: object, request: Any
+) -> Any:
+    return _httpx_response(interceptor, original, transport, request)
 
 
 def _aws_response(
-    watch: Watch, _original: object, _endpoint: object, operation: Any, request: dict[str, Any]
+    interceptor: Interceptor, _original: object, _endpoint: object, operation: Any, request: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """AWS speaks several formats, so the reply is given already parsed, in the operation's own shape."""
-    _record(watch, request["method"], request["url"])
+    _record(interceptor, request["method"], request["url"])
     reply: dict[str, Any] = {
         "ResponseMetadata": {"HTTPStatusCode": 200, "HTTPHeaders": {}, "RetryAttempts": 0}
     }

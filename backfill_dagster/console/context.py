@@ -29,7 +29,7 @@ def not_found() -> HTTPException:
 
 
 @dataclass
-class Visit:
+class PageContext:
     request: Request
     site: Site
     person: Person
@@ -103,11 +103,11 @@ class Visit:
     def redirect(self, page: str = "", **query: Any) -> Response:
         return RedirectResponse(self.here(page, **query), 303)
 
-    def render(self, template: str, status_code: int = 200, /, **context: Any) -> Response:
+    def render(self, template: str, status_code: int = 200, /, **values: Any) -> Response:
         shared = {"person": self.person, "here": self.here, "dagster_link": self.site.dagster_link}
         if "name" in self.request.path_params:
             shared |= {"backfill": self.backfill, "tenant": self.query("tenant")}
-        return render(self.request, template, status_code, **shared, **context)
+        return render(self.request, template, status_code, **shared, **values)
 
 
 def checked_id(text: str) -> str:

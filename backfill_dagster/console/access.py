@@ -1,4 +1,4 @@
-"""Stands before every page: checks the role and the origin, reads the form, and words what goes wrong."""
+"""Runs before every page: checks the role and the origin, reads the form, and words what goes wrong."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message
 
+from backfill_dagster.console.context import Form, PageContext
 from backfill_dagster.console.formats import for_console
 from backfill_dagster.console.person import Authenticate, Person, Role
 from backfill_dagster.console.rendering import render
 from backfill_dagster.console.site import Site
-from backfill_dagster.console.visit import Form, Visit
 from backfill_dagster.database import faults
 from backfill_dagster.errors import BackfillError, InvalidInput, Unreachable
 from backfill_dagster.params.ids import MAX_TEXT_BYTES
 
-Page = Callable[[Visit], Response]
+Page = Callable[[PageContext], Response]
 MAX_BODY_BYTES = MAX_TEXT_BYTES + 256 * 1024  # room for the other fields beside the largest upload
 TOO_LARGE = "That is more than 10 MB. Split the list, or remove the columns that are not needed."
 TITLES = {403: "No access", 404: "Not found", 409: "That cannot be done", 413: "Too large"}
@@ -43,7 +43,7 @@ def guarded(
         if person.role not in roles:
             raise HTTPException(403, f"This page is not for the {person.role} role.")
         form = await read_form(request) if request.method == "POST" else {}
-        return await run_in_threadpool(_answer, page, Visit(request, site, person, form))
+        return await run_in_threadpool(_answer, page, PageContext(request, site, person, form))
 
     return endpoint
 
@@ -91,16 +91,16 @@ def _is_from_another_origin(request: Request) -> bool:
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")
 
 
-def _answer(page: Page, visit: Visit) -> Response:
+def _answer(page: Page, context: PageContext) -> Response:
     try:
-        return page(visit)
+        return page(context)
     except BackfillError as error:
         status = 400 if isinstance(error, InvalidInput) else 503 if isinstance(error, Unreachable) else 409
         text = error.worded(for_console)
     except sa.exc.DBAPIError as error:
-        cause = faults.describe(visit.site.deployment().database.dialect, error, [])
+        cause = faults.describe(context.site.deployment().database.dialect, error, [])
         status, text = 503, f"The database did not answer: {cause.rstrip('.')}. Try again."
-    if visit.person.role != "engineer":
-        log.warning("Refused %s: %s", visit.person.name, text)
+    if context.person.role != "engineer":
+        log.warning("Refused %s: %s", context.person.name, text)
         text = "This cannot be done right now. Ask an engineer."
     raise HTTPException(status, text)

@@ -17,7 +17,7 @@ State = TypeVar("State")
 
 
 @dataclass(frozen=True)
-class Escape:
+class BlockedCall:
     """One attempt to reach outside. `target` never holds a payload or a credential.
 
     Two kinds are warnings that something may have left: `thread` is work that outlived the block, and
@@ -32,17 +32,17 @@ class Escape:
 class Blocked(BackfillError):
     """A dry run stopped a side effect. It is no `OSError`, which clients would retry."""
 
-    def __init__(self, escape: Escape) -> None:
+    def __init__(self, call: BlockedCall) -> None:
         super().__init__(
-            f"The dry run stopped a side effect ({escape.kind}: {escape.target}). "
+            f"The dry run stopped a side effect ({call.kind}: {call.target}). "
             "Work that cannot be rolled back belongs in an EffectBackfill."
         )
-        self.escape = escape
+        self.escape = call
 
 
-class Watch:
+class Interceptor:
     def __init__(self, own: Iterable[object]) -> None:
-        self.escapes: list[Escape] = []
+        self.blocked_calls: list[BlockedCall] = []
         self.is_open = True
         self.on_close = ExitStack()
         enclosing = current()
@@ -56,10 +56,10 @@ class Watch:
         state: State = self._states.get(kind) or self._states.setdefault(kind, kind())
         return state
 
-    def record(self, kind: Kind, target: str, *, stood_in: bool = False) -> Escape:
-        escape = Escape(kind, target, stood_in)
-        self.escapes.append(escape)
-        return escape
+    def record(self, kind: Kind, target: str, *, stood_in: bool = False) -> BlockedCall:
+        call = BlockedCall(kind, target, stood_in)
+        self.blocked_calls.append(call)
+        return call
 
     def block(self, kind: Kind, target: str) -> NoReturn:
         raise Blocked(self.record(kind, target))
@@ -71,17 +71,17 @@ class Watch:
 
 
 # A context variable follows asyncio tasks, even onto a loop in another thread.
-active: ContextVar[Watch | None] = ContextVar("dry_run_watch", default=None)
+active: ContextVar[Interceptor | None] = ContextVar("dry_run_interceptor", default=None)
 
 
-def current() -> Watch | None:
-    watch = active.get()
-    return watch if watch is not None and watch.is_open else None
+def current() -> Interceptor | None:
+    interceptor = active.get()
+    return interceptor if interceptor is not None and interceptor.is_open else None
 
 
 @contextmanager
-def watching(watch: Watch | None) -> Iterator[None]:
-    token = active.set(watch)
+def intercepting(interceptor: Interceptor | None) -> Iterator[None]:
+    token = active.set(interceptor)
     try:
         yield
     finally:
@@ -90,14 +90,14 @@ def watching(watch: Watch | None) -> Iterator[None]:
 
 def unwatched() -> AbstractContextManager[None]:
     """Let our own work through from inside a guarded block."""
-    return watching(None)
+    return intercepting(None)
 
 
 @contextmanager
 def owning(connection: object, vet: Callable[[str], None]) -> Iterator[None]:
     """Let a driver connection pass for a while. `vet` sees each statement, and may raise."""
-    watch = current()
-    own = watch.own if watch else {}
+    interceptor = current()
+    own = interceptor.own if interceptor else {}
     own[connection] = vet
     try:
         yield
@@ -106,11 +106,11 @@ def owning(connection: object, vet: Callable[[str], None]) -> Iterator[None]:
 
 
 def block(kind: Kind, target: str) -> NoReturn:
-    watch = current()
-    raise Blocked(watch.record(kind, target) if watch else Escape(kind, target))
+    interceptor = current()
+    raise Blocked(interceptor.record(kind, target) if interceptor else BlockedCall(kind, target))
 
 
-def let_through(_watch: Watch, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def let_through(_interceptor: Interceptor, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with unwatched():
         return original(*args, **kwargs)
 
@@ -118,8 +118,8 @@ def let_through(_watch: Watch, original: Callable[..., Any], /, *args: Any, **kw
 def blocking(kind: Kind, target: Callable[..., str]) -> Callable[..., NoReturn]:
     """A replacement that blocks every call; `target` names it from the call's arguments."""
 
-    def replacement(watch: Watch, _original: object, /, *args: Any, **kwargs: Any) -> NoReturn:
-        watch.block(kind, target(*args, **kwargs))
+    def replacement(interceptor: Interceptor, _original: object, /, *args: Any, **kwargs: Any) -> NoReturn:
+        interceptor.block(kind, target(*args, **kwargs))
 
     return replacement
 
