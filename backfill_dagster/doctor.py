@@ -40,7 +40,7 @@ class Finding(pydantic.BaseModel, frozen=True):
 
 
 class _AnyBackfill(Backfill):
-    """The throttle is the same for every backfill in the main database."""
+    """Stands in for any backfill, since the throttle is the same for all in the main database."""
 
     name = "any"
 

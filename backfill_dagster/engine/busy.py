@@ -1,4 +1,4 @@
-"""Rides out a database that is busy or restarting."""
+"""Retries a transaction while the database is busy or restarting."""
 
 from __future__ import annotations
 

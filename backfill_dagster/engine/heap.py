@@ -11,9 +11,9 @@ ALLOCATIONS_PER_COLLECTION = 200_000
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """With Dagster loaded a full collection takes 200 ms, and a batch's own objects die without one."""
+    """With Dagster loaded a full collection takes 200 ms. Reference counting frees a batch's objects."""
     thresholds = gc.get_threshold()
-    if not 0 < thresholds[0] < ALLOCATIONS_PER_COLLECTION:  # another shard's thread has seen to it
+    if not 0 < thresholds[0] < ALLOCATIONS_PER_COLLECTION:  # already off, or raised by another shard
         yield
         return
     ours = gc.get_freeze_count() == 0  # unfreezing is all or nothing, so a host's own freeze is left alone

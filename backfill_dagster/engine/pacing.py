@@ -87,7 +87,7 @@ class Pacer:
         return pace
 
     def say_once(self, sentence: str) -> None:
-        """Once for the run, however many workers and launches notice it."""
+        """Record a note once for the run, however many workers and launches notice the same thing."""
         if sentence not in self._said:
             with self._target.transaction() as state:
                 notes = state.events.history(self._worker.run.id, [EventKind.NOTE], 100)
@@ -123,7 +123,7 @@ class Pacer:
         return None
 
     def _announce(self, pace: Pace) -> None:
-        """Say each change of state. A long or flapping one is repeated only now and then."""
+        """Record each change of the throttle's level. One that lasts or flaps is seldom repeated."""
         moment, level = time.monotonic(), pace.state
         repeat_after = REPEAT_AFTER.get(level, float("inf"))
         since = moment - self._announced.get(level, -float("inf"))

@@ -28,7 +28,7 @@ class Stopping:
     def committed(self, batch: Committed) -> None:
         self._batches += batch.tally.batches
         if self._worker.retrying:
-            return  # every one of these rows has failed before
+            return  # these rows have all failed before, so their failures say nothing about the code
         failed = len(batch.failed)
         reason = self._breaker.record(batch.tally.processed + failed, failed)
         if failed and not reason:
@@ -46,7 +46,8 @@ class Stopping:
             return stop
         if settings.max_batches and self._batches >= settings.max_batches:
             return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._batches:,} batch(es), as asked.")
-        # A queued slice outlasts a hold, or the chain would begin the wait anew and never pause.
+        # A queued slice does not end while the throttle holds it. The next slice would start
+        # `lag_timeout` again, and the run would never pause.
         queued = self._worker.launch.request_id and not held and not self._worker.retrying
         limit = settings.max_seconds or (settings.slice_seconds if queued else None)
         if limit and elapsed >= limit and (self._batches or held):

@@ -1,4 +1,4 @@
-"""A backfill, for one tenant, in the database that holds that tenant's data."""
+"""A target is a backfill, for one tenant, in that tenant's database. Its hooks are called from here."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Deployment:
 
 
 class _Resources:
-    """Looks each one up when it is used, since outside a Dagster run that is what builds it."""
+    """A backfill's `self.resources`. Outside a Dagster run, a resource is built when it is first used."""
 
     def __init__(self, resources: Mapping[str, Any]) -> None:
         self._resources = resources
@@ -124,7 +124,7 @@ class Target:
 
     @contextmanager
     def log_errors(self, what: str) -> Iterator[None]:
-        """For the user's code that only hears of things: its errors never fail a run."""
+        """For subscribers and hooks that are only informed. An error in one never fails a run."""
         try:
             yield
         except Exception as error:

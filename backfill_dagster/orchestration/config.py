@@ -114,7 +114,7 @@ def request_for(
 
 
 def _prefilled(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """What each setting is when a launch leaves it alone. That cannot be said of a method."""
+    """The value of each setting that a launch leaves out. Those that are methods have no fixed value."""
     declared = class_settings(cls)
     computed = {name for name in OFFERED if hasattr(cls, name) and name not in declared}
     settings = checked(LaunchSettings, {**defaults, **declared}, f"on {cls.__name__}")
@@ -137,7 +137,7 @@ def _field(kind: Any, description: str | None, prefill: bool = False, value: Any
 
 
 def _parameter_field(cls: type[Backfill], parameter: ParameterField) -> dg.Field:
-    """None is required here, since `resume` and `retry_failed` use the stored ones."""
+    """No parameter is required in the schema, since `resume` and `retry_failed` use the stored ones."""
     hint = {"secret": "Give the name of an environment variable.", "ids": "A list, or pasted text."}
     sentences = [parameter.label, parameter.help, hint.get(parameter.kind), parameter.required and "Required"]
     description = " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)

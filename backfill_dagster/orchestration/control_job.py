@@ -68,5 +68,5 @@ def control_job(catalog: Catalog) -> dg.JobDefinition:
 
 
 def _resources_of(context: dg.OpExecutionContext) -> dict[str, dg.ResourceDefinition]:
-    """Unbuilt, so that one broken resource cannot stand in the way of a pause."""
+    """The resources are left unbuilt, so that a broken one cannot stand in the way of a pause."""
     return dict(context.job_def.resource_defs)

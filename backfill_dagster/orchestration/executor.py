@@ -72,7 +72,7 @@ class _ByShards(dg.Executor):
                 raise
 
     def _store(self, stop: Stop, launch_id: str, tenant: str | None) -> None:
-        """A signal between two steps reaches no worker."""
+        """Store the stop here, because a signal that comes between two steps reaches no worker."""
         with suppress(BackfillError), self._catalog.deployment() as deployment:
             stop_own_run(Launch(open_target(self._cls, deployment, tenant), id=launch_id), stop)
 

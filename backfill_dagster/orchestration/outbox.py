@@ -48,7 +48,7 @@ class Outbox:
             del self._unmarked[event.name][event.id]
 
     def close(self) -> None:
-        """A tick that ends without this leaves its notes open."""
+        """Record that emitting has ended. If a tick dies before this, the next reads back what arrived."""
         for name, unmarked in self._unmarked.items():
             if name not in self._unsure:
                 self._write_note(name, unmarked, None)

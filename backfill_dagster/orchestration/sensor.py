@@ -98,7 +98,7 @@ class Tick:
         )
 
     def _targets_by_address(self) -> list[list[Target]]:
-        """By address, since even a connection pool for each of a thousand databases takes time to make."""
+        """Group without opening a database: making a pool for each of a thousand would outlast the tick."""
         groups: dict[object, list[Target]] = {}
         for cls in self._catalog.backfills.values():
             with self._collecting_problems(Target(cls, self._deployment)):
@@ -153,7 +153,7 @@ class Tick:
 
     @contextmanager
     def _collecting_problems(self, target: Target) -> Iterator[None]:
-        """One tenant's trouble spoils nothing else."""
+        """An error for one target is reported in the tick's message, and the tick goes on."""
         try:
             yield
         except BackfillError as error:

@@ -1,4 +1,4 @@
-"""Whether a shard's worker is alive. Safety never rests on the answer: the fence sees to that."""
+"""Whether a worker is alive. A wrong answer cannot change a row twice, because every batch is fenced."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _beat(database: Database, worker: str, seconds: float, finished: threading.E
     )
     interval = min(seconds / 6, 1)
     while not finished.wait(interval):
-        # Autocommit, so that a frozen worker is never caught holding this row.
+        # Each beat commits by itself, so a worker that freezes never keeps this row locked.
         with suppress(Exception), database.connect() as connection:  # whatever broke, connect again
             connection.execution_options(
                 isolation_level="AUTOCOMMIT", schema_translate_map={None: database.schema}

@@ -1,4 +1,4 @@
-"""The record of which rows' effects have been claimed and confirmed. Housekeeping never touches it."""
+"""The record of which rows' effects have been claimed and confirmed. Pruning never touches it."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from backfill_dagster.errors import BackfillError, Unreachable
 from backfill_dagster.state.tables import shards
 
 READ_LIMITS = Limits(lock=2, statement=2)
-RECONNECT_AFTER = 30  # where an unreadable replica is ignored, trying it again must not set the pace
+RECONNECT_AFTER = 30  # seconds for which an ignored replica is left alone, since each failed try takes time
 
 current_gauge: ContextVar[LagGauge | None] = ContextVar("current_gauge", default=None)
 

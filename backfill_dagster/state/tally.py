@@ -1,4 +1,4 @@
-"""A run's counters. They only ever move by differences, in the transaction that earned them."""
+"""A run's counters. They move only by differences, in the transaction that changed the rows."""
 
 from __future__ import annotations
 
