@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from backfill_dagster.engine import control, leftovers
 from backfill_dagster.engine.target import Deployment, Target, all_targets
 from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.state.failed_rows import LeftBehind
 from backfill_dagster.status import Scope, Summary
 
 SLOW_SECONDS = 0.2
@@ -79,15 +81,16 @@ class StatusCache:
             except Refused as refusal:
                 unlisted.append(Summary(name=cls.name, problem=str(refusal)))
         latest = control.statuses(targets)
-        earlier: dict[Scope, int] = {}
-        cancelled: dict[Scope, int] = {}
+        left: dict[Scope, LeftBehind] = defaultdict(LeftBehind)
         shared_ledgers = [cls.name for cls in self._classes if leftovers.shares_ledger(cls)]
         for store in {target.store for target, run in zip(targets, latest, strict=True) if run.run_id}:
             with store.reading() as state:
-                earlier |= state.failed_rows.of_earlier_runs(shared_ledgers)
-                cancelled |= state.failed_rows.of_cancelled_runs()
-        counted = ((run, earlier.get(run.scope, 0), cancelled.get(run.scope, 0)) for run in unlisted + latest)
-        return [Entry(run, badge_of(run, before, own), before) for run, before, own in counted]
+                left |= state.failed_rows.of_ended_runs(shared_ledgers)
+        counted = ((run, left[run.scope]) for run in unlisted + latest)
+        return [
+            Entry(run, badge_of(run, rows.by_earlier_runs, rows.by_cancelled_latest), rows.by_earlier_runs)
+            for run, rows in counted
+        ]
 
 
 class Site:

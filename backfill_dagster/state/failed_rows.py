@@ -22,7 +22,7 @@ from backfill_dagster.state.connection import Condition, StateConnection, in_sco
 from backfill_dagster.state.failures import chunks, label
 from backfill_dagster.state.runs import IS_LATEST, Run, Runs
 from backfill_dagster.state.shards import Shards
-from backfill_dagster.state.tables import failures, runs
+from backfill_dagster.state.tables import failures, runs, shards
 from backfill_dagster.state.tally import Tally
 from backfill_dagster.status import Scope, Status
 
@@ -38,6 +38,12 @@ class FailedRow:
     attempts: int
     failed_at: datetime
     in_doubt: bool
+
+
+@dataclass
+class LeftBehind:
+    by_earlier_runs: int = 0
+    by_cancelled_latest: int = 0
 
 
 class FailedRows:
@@ -77,16 +83,28 @@ class FailedRows:
         failed += count([run for run in with_failed if run.abandoned], in_doubt=False)
         return Tally(failed=failed, in_doubt=count(self._runs_with_rows(scope, in_doubt=True), in_doubt=True))
 
-    def of_earlier_runs(self, shared_ledgers: Collection[str]) -> dict[Scope, int]:
-        """For every scope, the listed rows that its latest run's summary does not count."""
-        repeated = sa.and_(
-            runs.c.name.in_(shared_ledgers), failures.c.in_doubt, _doubted_by_another(later=True)
+    def of_ended_runs(self, shared_ledgers: Collection[str]) -> dict[Scope, LeftBehind]:
+        """For every scope, the listed rows of runs that no launch will continue."""
+        # The counters find the few runs that matter, without a search through every failed row.
+        counted = sa.exists().where(
+            shards.c.run_id == runs.c.id, (shards.c.failed != 0) | (shards.c.in_doubt != 0)
         )
-        return self._count_by_scope(~IS_LATEST, ~repeated)
-
-    def of_cancelled_runs(self) -> dict[Scope, int]:
-        """For every scope whose latest run was cancelled, the rows of that run that are still listed."""
-        return self._count_by_scope(IS_LATEST, runs.c.status == Status.CANCELLED.value)
+        cancelled = runs.c.status == Status.CANCELLED.value
+        select = sa.select(runs.c.id, IS_LATEST.label("is_latest")).where(counted, ~IS_LATEST | cancelled)
+        if not (is_latest := dict(self._state.rows(select))):
+            return {}
+        in_doubt = failures.c.in_doubt == sa.true()
+        listed = sa.or_(in_doubt, ~cancelled & (runs.c.superseded == sa.false()), self._released())
+        repeated = sa.and_(in_doubt, runs.c.name.in_(shared_ledgers), _doubted_by_another(later=True))
+        run = [runs.c.id, runs.c.name, runs.c.tenant]
+        counts = sa.select(*run, sa.func.count()).join_from(runs, failures, failures.c.run_id == runs.c.id)
+        counts = counts.where(failures.c.run_id.in_(list(is_latest)), listed, ~repeated).group_by(*run)
+        found: dict[Scope, LeftBehind] = defaultdict(LeftBehind)
+        for run_id, name, tenant, rows in self._state.rows(counts):
+            left = found[Scope(name, tenant)]
+            left.by_cancelled_latest += rows if is_latest[run_id] else 0
+            left.by_earlier_runs += 0 if is_latest[run_id] else rows
+        return found
 
     def choose(self, scope: Scope, labels: Sequence[str], *, in_doubt: bool) -> RowsByRun:
         """Every listed row, or those that the labels name. A label must name exactly one key."""
@@ -130,14 +148,6 @@ class FailedRows:
 
     def _released(self) -> Condition:
         return self._state.column(failures.c.released) == sa.true()
-
-    def _count_by_scope(self, *conditions: Condition) -> dict[Scope, int]:
-        wanted = sa.and_(runs.c.superseded == sa.false(), runs.c.status != Status.CANCELLED.value)
-        listed = sa.or_(failures.c.in_doubt == sa.true(), wanted, self._released())
-        select = sa.select(runs.c.name, runs.c.tenant, sa.func.count())
-        select = select.join_from(runs, failures, failures.c.run_id == runs.c.id).where(listed, *conditions)
-        found = self._state.rows(select.group_by(runs.c.name, runs.c.tenant))
-        return {Scope(name, tenant): rows for name, tenant, rows in found}
 
 
 def _doubted_by_another(*, later: bool) -> Condition:
