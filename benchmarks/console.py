@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from starlette.requests import Request
 
 from backfill_dagster import DatabaseResource, build_definitions, run_backfill
-from backfill_dagster.console import Person, board, create_console
-from backfill_dagster.state import failures, tables, tally
+from backfill_dagster.console import Person, create_console, site
+from backfill_dagster.state import failures, tables
 from benchmarks.data import Bench
 from tests.console import tasks
 from tests.console.pages import Client, serving
@@ -42,7 +42,8 @@ def fill(url: str) -> None:
             failed = [
                 failures.Failure((key,), "ValueError: no", "x" * 300) for key in range(start, start + 1_000)
             ]
-            tally.adjust(connection, run_id, failures.record(connection, run_id, failed))
+            failures.record(connection, run_id, failed)
+        connection.execute(tables.shards.update().filter_by(run_id=run_id).values(failed=FAILED))
     table.execute("ANALYZE TABLE backfill_failures, backfill_runs" if url.startswith("mysql") else "ANALYZE")
     table.engine.dispose()
 
@@ -54,7 +55,7 @@ def role_by_path(request: Request) -> Person:
 def console(bench: Bench, _repeats: int) -> Iterator[str]:
     bench.clear()
     fill(bench.url)
-    board.SLOW_SECONDS = float("inf")  # or a slow moment would switch to timing a stored reading
+    site.SLOW_SECONDS = float("inf")  # or a slow moment would switch to timing a stored reading
     defs = build_definitions(tasks.ALL, database=DatabaseResource(url=bench.url))
     with serving(create_console(defs, authenticate=role_by_path)) as address, Client(address) as client:
         gc.freeze()  # as `backfill console` does

@@ -8,144 +8,168 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from backfill_dagster import parameter_fields, parameters
 from backfill_dagster.console import forms
-from backfill_dagster.console.visit import Visit
-from backfill_dagster.engine import control, queueing
+from backfill_dagster.console.badges import operator_message
+from backfill_dagster.console.context import PageContext
+from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.plan import refuse_objections
+from backfill_dagster.engine.plan import LaunchPlan, plan
 from backfill_dagster.engine.target import has_tenants
 from backfill_dagster.errors import InvalidInput, Refused
+from backfill_dagster.params import describe, validate
 from backfill_dagster.settings import LaunchSettings, checked
-from backfill_dagster.state import migrations, queue
-from backfill_dagster.status import SLICE_ENDS
+from backfill_dagster.spec import LaunchSpec
+from backfill_dagster.status import Launcher
 
 SETTINGS = {"batch_size": "Batch size", "sleep_ms": "Sleep", "shards": "Shards", "fresh": "Fresh run"}
 UNMATCHED_SHOWN = 1_000
 
 
-class Draft:
+class LaunchForm:
     """The launch that a form describes. An operator gets no settings and no secret's field."""
 
-    def __init__(self, visit: Visit) -> None:
-        self.visit, self.target = visit, visit.target
-        fields = parameter_fields.describe(visit.backfill.Params)
-        offered = [field for field in fields if not (visit.is_operator and field.kind == "secret")]
+    def __init__(self, context: PageContext) -> None:
+        self.context, self.target = context, context.target
+        fields = describe(context.backfill.Params)
+        offered = [field for field in fields if not (context.is_operator and field.kind == "secret")]
         # Blank means the class's own value, which the model's default would hide.
         settings = [
             replace(field, label=SETTINGS[field.name], default=False if field.kind == "boolean" else None)
-            for field in parameter_fields.describe(LaunchSettings)
-            if field.name in SETTINGS and not visit.is_operator
+            for field in describe(LaunchSettings)
+            if field.name in SETTINGS and not context.is_operator
         ]
-        self.params = forms.read_boxes(offered, "param", visit.form)
-        self.settings = forms.read_boxes(settings, "setting", visit.form)
+        self.params = forms.read_fields(offered, "param", context.form)
+        self.settings = forms.read_fields(settings, "setting", context.form)
         self.problem: str | None = None  # with the parameters together
         self.values: dict[str, Any] = {}
 
     def is_valid(self) -> bool:
         try:
-            self.values = parameters.validate(self.target.cls.Params, forms.supplied(self.params)).values
+            self.values = validate(self.target.cls.Params, forms.supplied(self.params)).values
         except InvalidInput as error:
             self._blame(self.params, error)
         try:
             checked(LaunchSettings, forms.supplied(self.settings), "on the form")
         except InvalidInput as error:
             self._blame(self.settings, error)
-        return not self.problem and not any(box.problem for box in self.params + self.settings)
+        return not self.problem and not any(form_field.problem for form_field in self.params + self.settings)
 
     def launch(self, request_id: str | None = None, **choices: Any) -> Launch:
-        return Launch(
-            self.target,
-            forms.supplied(self.params),
-            forms.supplied(self.settings) | choices,
-            actor=self.visit.person.name,
-            request_id=request_id,
-            automatic=self.visit.is_operator,  # so it revives no run that stops while the request waits
-        )
+        spec = LaunchSpec(self._supplied_params(), forms.supplied(self.settings) | choices)
+        launcher = Launcher.OPERATOR if self.context.is_operator else Launcher.PERSON
+        return Launch(self.target, spec, self.context.person.name, launcher, request_id=request_id)
 
-    def preview(self) -> queueing.Preview:
-        """Raises Refused where an operator may go no further."""
-        found = queueing.preview(self.launch())
-        if self.visit.is_operator:
-            refuse_objections(found.objections, force=False)
-            run = control.status(self.target) if found.action == "continue" else None
-            if run and run.stop_code not in {None, *SLICE_ENDS}:
-                raise Refused(run.sentence())
-        return found
+    def plan(self) -> LaunchPlan:
+        """Raises Refused where the person may go no further. An engineer is shown the guards' objections."""
+        planned = plan(self.launch(), need_secrets=False)
+        if planned.refusal or self.context.is_operator:
+            planned.check()
+        return planned
 
     def form_page(self, status: int = 200) -> Response:
-        earlier = _own_requests(self.visit) if self.visit.is_operator else []
-        return self.visit.render("form.html", status, draft=self, earlier=earlier)
+        earlier = []
+        if self.context.is_operator:
+            with self.target.store.reading() as state:
+                earlier = state.queue.recent(self.target.scope, 5, by=self.context.person.name)
+        return self.context.render("form.html", status, launch_form=self, earlier=earlier)
 
-    def _blame(self, boxes: list[forms.Box], error: InvalidInput) -> None:
-        if error.fields.keys() - {box.field.name for box in boxes}:
-            raise error  # no box on this form could mend it
-        for box in boxes:
-            box.problem = box.problem or error.fields.get(box.field.name)
+    def _supplied_params(self) -> dict[str, Any]:
+        """What was typed, and any default on the form that has changed since the run it would mean."""
+        typed: dict[str, Any] = forms.supplied(self.params)
+        with self.target.store.reading() as state:
+            run = state.runs.latest_with(self.target.scope, validate(self.target.cls.Params, typed))
+            stored = state.runs.params(run.id) if run else {}
+        shown = {
+            form_field.field.name: form_field.field.default
+            for form_field in self.params
+            if form_field.field.default is not None
+        }
+        return {
+            name: v for name, v in shown.items() if name in stored and stored[name] != self.values[name]
+        } | typed
+
+    def _blame(self, form_fields: list[forms.FormField], error: InvalidInput) -> None:
+        if error.fields.keys() - {form_field.field.name for form_field in form_fields}:
+            raise error  # no field on this form could mend it
+        for form_field in form_fields:
+            form_field.problem = form_field.problem or error.fields.get(form_field.field.name)
         if not error.fields:
             self.problem = str(error)
 
 
-def form(visit: Visit) -> Response:
-    if visit.query("tenant") or not has_tenants(visit.backfill):
-        return Draft(visit).form_page()
-    if len(visit.targets) == 1:
-        [only] = visit.targets
-        return visit.redirect("/launch", tenant=only)
-    return visit.render("tenants.html", tenants=sorted(visit.targets))
+def form(context: PageContext) -> Response:
+    if context.query("tenant") or not has_tenants(context.backfill):
+        return LaunchForm(context).form_page()
+    if len(context.targets) == 1:
+        [only] = context.targets
+        return context.redirect("/launch", tenant=only)
+    return context.render("tenants.html", tenants=sorted(context.targets))
 
 
-def check(visit: Visit) -> Response:
-    draft = Draft(visit)
-    if not draft.is_valid():
-        return draft.form_page(400)
-    found, refusal = None, None
+def check(context: PageContext) -> Response:
+    launch_form = LaunchForm(context)
+    if not launch_form.is_valid():
+        return launch_form.form_page(400)
     try:
-        found = draft.preview()
-    except Refused as error:
-        if visit.is_operator:
+        planned = launch_form.plan()
+        counted = planned.action == "start" and not planned.guard_objections
+        found: dict[str, Any] = {
+            "action": planned.action,
+            "objections": planned.objections,
+            "count": planned.count if counted else None,
+            "unmatched_ids": planned.unmatched_ids if counted else {},
+        }
+    except Refused as refusal:
+        if context.is_operator:
             raise
-        refusal = str(error)
-    return visit.render("check.html", draft=draft, preview=found, refusal=refusal, shown=UNMATCHED_SHOWN)
+        found = {"action": None, "objections": [], "count": None, "refusal": refusal}
+    return context.render("check.html", launch_form=launch_form, shown=UNMATCHED_SHOWN, **found)
 
 
-def run(visit: Visit) -> Response:
-    draft = Draft(visit)
-    if not draft.is_valid():
-        return draft.form_page(400)
-    if visit.is_operator:
-        return _run_for_operator(draft)
-    force = {"force": True} if visit.field("force") else {}
-    queueing.enqueue(draft.launch(visit.request_id("run"), **force))
-    return visit.redirect()
+def run(context: PageContext) -> Response:
+    launch_form = LaunchForm(context)
+    if not launch_form.is_valid():
+        return launch_form.form_page(400)
+    if context.is_operator:
+        return _run_for_operator(launch_form)
+    force = {"force": True} if context.field("force") else {}
+    control.enqueue(launch_form.launch(context.request_id("run"), **force))
+    return context.redirect()
 
 
-def dry_run(visit: Visit) -> Response:
-    draft = Draft(visit)
-    if not draft.is_valid():
-        return draft.form_page(400)
-    request = queueing.enqueue(draft.launch(visit.request_id("dry_run")), "dry_run")
-    return visit.redirect(f"/requests/{request.id}")
+def dry_run(context: PageContext) -> Response:
+    launch_form = LaunchForm(context)
+    if not launch_form.is_valid():
+        return launch_form.form_page(400)
+    request = control.enqueue(launch_form.launch(context.request_id("dry_run"), dry_run=True))
+    return context.redirect(f"/requests/{request.id}")
 
 
-def _run_for_operator(draft: Draft) -> Response:
-    visit, request_id = draft.visit, draft.visit.request_id("run")
+def tasks(context: PageContext) -> Response:
+    """What an operator can run."""
+    return context.render("tasks.html", tasks=list(context.offered().values()))
+
+
+def follow(context: PageContext) -> Response:
+    """How an operator's own run is going."""
+    request, run = context.stored_request(), None
+    if request.run_id:
+        with context.target.store.reading() as state:
+            run = state.summaries.of_run(request.run_id)
+    message = operator_message(request, run)
+    return context.render("follow.html", request=request, run=run, message=message, shown=UNMATCHED_SHOWN)
+
+
+def _run_for_operator(launch_form: LaunchForm) -> Response:
+    context, request_id = launch_form.context, launch_form.context.request_id("run")
     try:
-        draft.preview()
-        request = queueing.enqueue(draft.launch(request_id))
+        launch_form.plan()
+        request = control.enqueue(launch_form.launch(request_id))
     except Refused:
         # The first of two clicks may be the very thing that stands in the way of the second.
-        if (first := visit.find_request(request_id)) is None:
+        if (first := context.find_request(request_id)) is None:
             raise
         request = first
-    if request.requested_by != visit.person.name:
+    if request.requested_by != context.person.name:
         raise HTTPException(409, "Someone else has just started this very run. Ask an engineer if in doubt.")
-    return visit.redirect(f"/requests/{request.id}")
-
-
-def _own_requests(visit: Visit) -> list[queue.Request]:
-    database = visit.target.database
-    if not migrations.has_state(database):
-        return []
-    with database.reading() as connection:
-        return queue.recent(connection, visit.target.scope, 5, by=visit.person.name)
+    return context.redirect(f"/requests/{request.id}")

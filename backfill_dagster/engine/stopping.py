@@ -11,7 +11,6 @@ from backfill_dagster.engine.batch import Committed
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.errors import Unreachable
 from backfill_dagster.policy.breaker import Breaker
-from backfill_dagster.state import runs, tally
 from backfill_dagster.status import Status, Stop, StopCode
 
 NAP = 0.05
@@ -29,13 +28,13 @@ class Stopping:
     def committed(self, batch: Committed) -> None:
         self._batches += batch.tally.batches
         if self._worker.retrying:
-            return  # every one of these rows has failed before
+            return  # these rows have all failed before, so their failures say nothing about the code
         failed = len(batch.failed)
         reason = self._breaker.record(batch.tally.processed + failed, failed)
         if failed and not reason:
             run = self._worker.run
-            with suppress(sa.exc.DBAPIError, Unreachable), self._worker.database.reading() as connection:
-                counts = tally.total(connection, run.id)
+            with suppress(sa.exc.DBAPIError, Unreachable), self._worker.target.store.reading() as state:
+                counts = state.shards.total(run.id)
                 since = counts.tried - run.tried_before_launch, counts.left_over - run.failed_before_launch
                 reason = self._breaker.judge(*since, "since the launch")
         if reason:
@@ -47,7 +46,8 @@ class Stopping:
             return stop
         if settings.max_batches and self._batches >= settings.max_batches:
             return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._batches:,} batch(es), as asked.")
-        # A queued slice outlasts a hold, or the chain would begin the wait anew and never pause.
+        # A queued slice does not end while the throttle holds it. The next slice would start
+        # `lag_timeout` again, and the run would never pause.
         queued = self._worker.launch.request_id and not held and not self._worker.retrying
         limit = settings.max_seconds or (settings.slice_seconds if queued else None)
         if limit and elapsed >= limit and (self._batches or held):
@@ -58,8 +58,8 @@ class Stopping:
         self._asked_at = time.monotonic()
         if self._worker.run.status != Status.RUNNING:
             return None
-        with suppress(sa.exc.DBAPIError, Unreachable), self._worker.database.reading() as connection:
-            return runs.standing_request(runs.get(connection, self._worker.run.id))
+        with suppress(sa.exc.DBAPIError, Unreachable), self._worker.target.store.reading() as state:
+            return state.runs.get(self._worker.run.id).stop_request
         return None
 
     def wait(self, seconds: float, *, held: bool = False) -> Stop | None:

@@ -1,0 +1,80 @@
+"""Whether a worker is alive. A wrong answer cannot change a row twice, because every batch is fenced."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import filelock
+import sqlalchemy as sa
+
+from backfill_dagster.database.connect import Database
+from backfill_dagster.state.tables import heartbeats
+
+
+def is_alive(database: Database, worker: str | None, seconds_left: float | None) -> bool:
+    """A server keeps the time left of a lease. On SQLite a live worker holds a lock file instead."""
+    if worker is None:
+        return False
+    path = database.dialect.lock_file(worker)
+    if path is None:
+        return bool(seconds_left and seconds_left > 0)
+    if not path.exists():
+        return False
+    try:
+        # The short wait outlasts another process that is asking the same question.
+        with filelock.FileLock(path, timeout=0.02):
+            return False
+    except filelock.Timeout:
+        return True
+
+
+def register(database: Database, connection: sa.Connection, worker: str, seconds: float) -> None:
+    if database.dialect.lock_file(worker) is None:
+        connection.execute(
+            heartbeats.insert().values(worker=worker, expires=database.dialect.clock + seconds)
+        )
+
+
+def unregister(connection: sa.Connection, worker: str) -> None:
+    connection.execute(heartbeats.delete().where(heartbeats.c.worker == worker))
+
+
+@contextmanager
+def staying_alive(database: Database, worker: str, seconds: float) -> Iterator[None]:
+    if path := database.dialect.lock_file(worker):
+        with filelock.FileLock(path):
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    path.unlink()
+        return
+    finished = threading.Event()
+    threading.Thread(target=_beat, args=(database, worker, seconds, finished), daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+def _beat(database: Database, worker: str, seconds: float, finished: threading.Event) -> None:
+    renew = (
+        heartbeats.update()
+        .where(heartbeats.c.worker == worker)
+        .values(expires=database.dialect.clock + seconds)
+    )
+    interval = min(seconds / 6, 1)
+    while not finished.wait(interval):
+        # Each beat commits by itself, so a worker that freezes never keeps this row locked.
+        with suppress(Exception), database.connect() as connection:  # whatever broke, connect again
+            connection.execution_options(
+                isolation_level="AUTOCOMMIT", schema_translate_map={None: database.schema}
+            )
+            try:
+                connection.execute(renew)
+                while not finished.wait(interval):
+                    connection.execute(renew)
+            finally:
+                connection.invalidate()  # the pool would hand it on with another isolation level
