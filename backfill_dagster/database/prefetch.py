@@ -129,7 +129,7 @@ def _related(link: Link) -> sa.Select[Any]:
 
 
 @lru_cache
-def _sizes(link: Link, dialect: Dialect) -> sa.Select[Any] | None:
+def _sizes(link: Link, dialect: Dialect) -> sa.Executable | None:
     """Counts the related objects and their long values, unless each parent has one small one at most."""
     size = bytes_of(dialect, [(c, c.type) for c in link.mapper.columns if isinstance(c, sa.Column)])
     if size is None and link.direction is orm.MANYTOONE:

@@ -46,7 +46,7 @@ class Rehearsal:
         self.database, self.dialect = target.database, target.database.dialect
         self.backfill, self.collection, self.settings = outlook.backfill, outlook.collection, outlook.settings
         self.warnings: list[str] = []
-        self.lane: Lane | None = None  # As of the latest batch.
+        self._largest = 0, 0  # The rows and statements of the largest batch.
         self.limits = Limits(
             lock=self.dialect.short_lock_wait,
             statement=min(self.settings.statement_timeout, STATEMENT_SECONDS),
@@ -81,12 +81,20 @@ class Rehearsal:
 
     def work(self, sentry: Sentry, window: Window) -> Outcome:
         sentry.reset()
-        outcome, handler = self.user_code.run(sentry, window, HOLD_SECONDS), self.user_code.handler
-        if outcome.rows and isinstance(handler, RowHandler) and not self.ledger:
-            name: Any = "plain" if handler.why_plain else "fast"
-            cost = round(sentry.statements / outcome.rows, 4)
-            self.lane = Lane(name=name, reason=handler.why_plain, statements_per_row=cost)
+        outcome = self.user_code.run(sentry, window, HOLD_SECONDS)
+        if outcome.rows >= self._largest[0]:
+            self._largest = outcome.rows, sentry.statements
         return outcome
+
+    @property
+    def lane(self) -> Lane | None:
+        handler, (rows, statements) = self.user_code.handler, self._largest
+        if self.ledger or not isinstance(handler, RowHandler) or not rows:
+            return None
+        why = handler.why_plain
+        return Lane(
+            name="plain" if why else "fast", reason=why, statements_per_row=round(statements / rows, 4)
+        )
 
     def work_on_row(
         self, sentry: Sentry, window: Window, identity: KeyValue, *, hooks: bool = True

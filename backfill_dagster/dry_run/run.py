@@ -97,6 +97,7 @@ def _rehearse(launch: Launch, side_effects: SideEffects, wording: Wording) -> Dr
         unmatched_ids=outlook.unmatched_ids,
         index=index,
         duration=duration,
+        lane=rehearsal.lane,
         samples=sampler.samples,
         warnings=rehearsal.warnings,
     )

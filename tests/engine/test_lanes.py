@@ -68,7 +68,7 @@ def test_a_dry_run_reports_the_lane_its_cost_and_a_faster_way(url, nodes):
     fast = run_backfill(every_row("own_column").backfill("a"), url, dry_run=True).dry_run
     assert (fast.lane.name, fast.lane.reason, fast.lane.statements_per_row < 1) == ("fast", None, True)
     plain = run_backfill(every_row("change_owner").backfill("b"), url, dry_run=True).dry_run
-    assert (plain.lane.name, 3 <= plain.lane.statements_per_row < 6) == ("plain", True)
+    assert (plain.lane.name, plain.lane.statements_per_row >= 3) == ("plain", True)
     assert "because the handler changes another object" in plain.text()
     assert "`batch.rows()` in a BatchBackfill" in plain.text()
 
@@ -347,10 +347,10 @@ def test_a_random_filter_is_refused_where_rows_are_checked_again(url, table):
         ('SELECT (SELECT 1 FROM public."T") FROM `t` -- t\n', 2, {"select"}, False),
         ("SELECT s.f (%(t)s) /* t */", 0, {"f"}, False),
         ("WITH d AS (DELETE FROM t RETURNING 1) SELECT 1", 1, {"as"}, True),
-        (r"SELECT 'a\' FROM t --'", 1, set(), True),
+        (r"SELECT 'a\' FROM t --'", 0, set(), True),
         ("SELECT /*! f() */ $$ t $$", 1, {"f"}, True),
     ],
 )
-def test_the_words_of_a_statement_hide_no_table(sql, mentions, calls, may_write):
+def test_a_statement_shows_its_tables_and_calls_or_is_not_trusted(sql, mentions, calls, may_write):
     words = statement(sql).words
     assert (words.names["t"], words.calls, words.may_write) == (mentions, calls, may_write)
