@@ -12,7 +12,10 @@ from backfill_dagster.engine.target import HOOK_LIMITS, objection_in, session_on
 from backfill_dagster.engine.worker import Hold
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
+from backfill_dagster.state import failures
+from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.state.store import StateTransaction
+from backfill_dagster.state.tally import Tally
 from backfill_dagster.status import Status, Stop, Summary
 
 
@@ -50,7 +53,8 @@ def verify(hold: Hold) -> None:
 
 def _complete(hold: Hold) -> Stop | None:
     target, backfill = hold.launch.target, hold.backfill
-    if getattr(backfill, "idempotent", False):
+    idempotent = getattr(backfill, "idempotent", False)
+    if idempotent:
         with target.store.reading() as state:
             doubts = state.failed_rows.doubts_of(hold.run.id)
         if stop := retry_rows(hold, doubts):
@@ -63,11 +67,22 @@ def _complete(hold: Hold) -> Stop | None:
                 with session_on(backfill, target.database, state.connection, ddl=True) as session:
                     run_hook(session, backfill.after_run)
             state.runs.change_status(run, Status.COMPLETED)
+            if idempotent:
+                _clear_answered_doubts(state, getattr(backfill, "ledger_scope", ""))
             summary = state.summaries.of_run(run.id, params=False)
             if summary.left_over:  # otherwise `verify` has the last word
                 _record_completion(state, summary)
     verify(hold)
     return None
+
+
+def _clear_answered_doubts(state: StateTransaction, ledger_scope: str) -> None:
+    """This run may have performed rows again that an earlier run still has in doubt."""
+    for run, rows in state.failed_rows.choose(state.scope, (), in_doubt=True):
+        claims = Ledger(run, ledger_scope).confirmed(state.connection, list(rows))
+        if answered := [identity for identity, confirmed in claims.items() if confirmed]:
+            moved = failures.clear(state.connection, run.id, answered) + Tally(skipped=len(answered))
+            state.shards.adjust(run.id, moved)
 
 
 def _record_completion(state: StateTransaction, summary: Summary) -> None:

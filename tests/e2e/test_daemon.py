@@ -52,7 +52,7 @@ def test_a_queued_run_outlives_sigkill_and_sigterm(dagster, table, url, tmp_path
     assert table.column() == [1] * 100
     assert table.execute("SELECT status FROM backfill_runs") == [("completed",)]
     wait_until(lambda: "completed" in kinds())
-    assert kinds() == ["requested", "started", "resumed", "paused", "resumed", "completed"]
+    assert kinds() == ["requested", "started", "interrupted", "resumed", "paused", "resumed", "completed"]
     assert len(dagster.instance.get_runs()) == 3
 
 

@@ -93,6 +93,15 @@ def test_a_row_in_doubt_has_one_entry_after_a_fresh_run(url, table):
     assert (cls.sent, listed(cls, url, in_doubt=False)) == ([(1,)], [])
 
 
+def test_a_doubt_that_a_fresh_idempotent_run_has_answered_is_listed_no_more(url, table):
+    table.fill(1)
+    cls = sender(idempotent=True)
+    assert run(cls, url).in_doubt == 1
+    cls.error = None
+    assert run(cls, url, fresh=True).done
+    assert (cls.sent, listed(cls, url, in_doubt=True)) == ([(1,)], [])
+
+
 def test_runs_with_a_ledger_each_owe_an_effect_each(url, table):
     table.fill(1)
     cls = sender(ledger_scope="run")
