@@ -54,7 +54,6 @@ class Database:
     def __init__(self, dialect: Dialect, engine: sa.Engine) -> None:
         self.dialect, self.engine = dialect, engine
         self.schema = dialect.schema
-        self.state_is_current = False
 
     def __str__(self) -> str:
         url = self.dialect.url

@@ -6,7 +6,7 @@ import json
 import time
 from collections import deque
 
-from backfill_dagster.database import faults, keys
+from backfill_dagster.database import faults
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.seal import Seal
@@ -20,6 +20,7 @@ from backfill_dagster.dry_run.report import Sample
 from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.errors import NotPerformed
 from backfill_dagster.privacy import scrub
+from backfill_dagster.state import failures
 from backfill_dagster.status import counted
 
 # Samples share a transaction, so that each sees those before it, but only for this long and this many.
@@ -139,13 +140,13 @@ class Sampler:
         if fault is not Fault.ROW:
             rehearsal.warn(f"A real run would stop with an error. {described}")
         else:
-            self._failures.append((keys.label(identity), error))
+            self._failures.append((failures.label(identity), error))
             if rehearsal.ledger and not isinstance(error, NotPerformed):
                 rehearsal.warn("A row whose `perform` raises anything but NotPerformed is left in doubt.")
         return Sample(key=key, outcome="would fail", error=described)
 
     def _label(self, identity: KeyValue) -> str:
-        return diffs.cut(scrub(keys.label(identity), self._secrets))
+        return diffs.cut(scrub(failures.label(identity), self._secrets))
 
 
 def _blocked_in(error: BaseException | None) -> Blocked | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from backfill_dagster.database import faults, keys
+from backfill_dagster.database import faults
 from backfill_dagster.database.dialect import Fault
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
@@ -13,6 +13,7 @@ from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.engine.busy import Patience
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.policy.sizing import Sizer
+from backfill_dagster.state import failures
 from backfill_dagster.status import Stop, StopCode
 
 
@@ -69,7 +70,7 @@ class Setbacks:
         self._locked_since = self._locked_since or moment
         waited = moment - self._locked_since
         if waited >= settings.lock_timeout:
-            held = f"Row {keys.label(attempt.only_row)} of" if attempt.only_row else "The whole of"
+            held = f"Row {failures.label(attempt.only_row)} of" if attempt.only_row else "The whole of"
             return Stop(
                 StopCode.LOCK_TIMEOUT,
                 f"{held} {self._worker.collection.table.name}, or something that it needs, stayed locked "

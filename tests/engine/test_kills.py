@@ -5,15 +5,15 @@ import sqlalchemy as sa
 
 from backfill_dagster import Refused, Status, StopCode, run_backfill
 from backfill_dagster.engine import control
-from tests.engine.trapped import Batches, Objects, Rows
+from tests.engine.trapped import Batches, Objects, PlainObjects, PlainRows, Rows
 from tests.support import engine_for
 from tests.support.items import BUMPS, BumpObjects, BumpRows, Item, Items, ask, items
 from tests.support.proxy import Proxy
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_until_blocked
 from tests.support.workers import Worker, kill_at, trap
 
 
-@pytest.mark.parametrize("cls", [Objects, Rows, Batches])
+@pytest.mark.parametrize("cls", [Objects, PlainObjects, Rows, PlainRows, Batches])
 def test_a_kill_inside_a_batch_repeats_and_skips_nothing(cls, url, table):
     table.fill(50)
     kill_at("after 30", cls, url)
@@ -25,6 +25,14 @@ def test_a_kill_inside_a_batch_repeats_and_skips_nothing(cls, url, table):
     assert (summary.run_id, summary.processed, table.column()) == (killed.run_id, 50, [1] * 50)
 
 
+@pytest.mark.parametrize("cls", [PlainObjects, PlainRows])
+def test_a_kill_between_two_flushed_rows_repeats_and_skips_nothing(cls, url, table):
+    table.fill(30)
+    kill_at("row 20", cls, url)
+    assert sum(table.column()) == 10
+    assert (run_backfill(cls, url).processed, table.column()) == (30, [1] * 30)
+
+
 def test_a_launch_straight_after_a_kill_takes_over(url, table):
     table.fill(30)
     kill_at("after 20", Rows, url, lease_seconds=3)
@@ -32,10 +40,10 @@ def test_a_launch_straight_after_a_kill_takes_over(url, table):
     assert table.column() == [1] * 30
 
 
-@pytest.mark.parametrize("point", ["after 20", "between batches"])
+@pytest.mark.parametrize("point", ["after 20", "row 20", "between batches"])
 def test_a_frozen_worker_woken_after_a_takeover_changes_nothing(point, url, table):
     table.fill(50)
-    cls = Rows if point == "after 20" else FreezesBetweenBatches
+    cls = {"after 20": Rows, "row 20": PlainObjects, "between batches": FreezesBetweenBatches}[point]
     with Worker(cls, url, at=point, send="SIGSTOP", lease_seconds=1) as frozen:
         frozen.frozen()
         if url.startswith("sqlite"):
@@ -90,7 +98,7 @@ def test_of_launches_at_once_on_an_empty_database_one_does_the_work(url, table):
 
 
 @pytest.mark.parametrize("deliver", [True, False])
-@pytest.mark.parametrize("cls", BUMPS)
+@pytest.mark.parametrize("cls", [*BUMPS, PlainObjects])
 def test_a_connection_cut_at_commit(cls, deliver, server_url):
     table = Items(engine_for(server_url, poolclass=sa.NullPool))
     table.fill(30)
@@ -145,7 +153,7 @@ def test_an_application_write_during_a_batch_is_not_lost(url, table):
     class Rename(BumpObjects):
         def process(self, item: Item):
             application.start()
-            application.join(0.5)  # it ends at once if we hold no lock
+            wait_until_blocked(application, table.engine)
             item.doc["new"] = item.doc.pop("old")
 
     run_backfill(Rename, url)

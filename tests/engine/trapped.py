@@ -31,6 +31,21 @@ class Rows(Traps, BumpRows):
     pass
 
 
+class PlainLane:
+    def process(self, row):
+        self.session.flush()
+        trap(f"row {row.id}")
+        return super().process(row)
+
+
+class PlainObjects(PlainLane, Objects):
+    pass
+
+
+class PlainRows(PlainLane, Rows):
+    pass
+
+
 class Batches(Traps, BumpBatches):
     pass
 
