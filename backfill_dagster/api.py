@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, check_class
 from backfill_dagster.database.health import HealthCheck
-from backfill_dagster.engine import leftovers
+from backfill_dagster.engine import failed_rows
 from backfill_dagster.engine.execute import execute
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.signals import pass_on, stop_signals
@@ -61,7 +61,7 @@ def run_backfill(
             return dry_run(launch)
         summary = execute(launch)
         if raise_on_error and not summary.green:
-            rows = leftovers.listed_rows(launch.target, in_doubt=not summary.failed, limit=1)
+            rows = failed_rows.listed_rows(launch.target, in_doubt=not summary.failed, limit=1)
             examples = [f"Row {row.key}: {row.error.rstrip('.')}." for row in rows]
             raise BackfillError(" ".join([summary.facts(), *examples]), summary, advice=summary.advice())
     return summary

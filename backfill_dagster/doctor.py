@@ -11,11 +11,12 @@ import pydantic
 import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, check_class
-from backfill_dagster.database import faults, replica_position
+from backfill_dagster.database import faults
 from backfill_dagster.database.connect import Database
-from backfill_dagster.database.dialect import Fault, Limits
-from backfill_dagster.database.index_check import SMALL, check_index
-from backfill_dagster.dry_run.sealed import sealed, sealed_deployment
+from backfill_dagster.database.dialects import replica_position
+from backfill_dagster.database.dialects.base import Fault, Limits
+from backfill_dagster.database.reading.index_check import SMALL, check_index
+from backfill_dagster.dry_run.rollback_only import rollback_only, rollback_only_deployment
 from backfill_dagster.dry_run.side_effects import SideEffects
 from backfill_dagster.engine.pacing import replicas_of, throttle_settings
 from backfill_dagster.engine.target import Deployment, Target, all_targets, read_collection
@@ -105,8 +106,8 @@ def _state(database: Database) -> Verdicts:
 def _refusal_of(database: Database, statement: sa.Executable) -> str | None:
     """Servers check the rights of a write even when it matches no row."""
     try:
-        with sealed(database, LIMITS, write=True) as seal:
-            seal.connection.execute(statement)
+        with rollback_only(database, LIMITS, write=True) as transaction:
+            transaction.connection.execute(statement)
     except sa.exc.DBAPIError as error:
         if faults.classify(database.dialect, error) is Fault.LOCKED:
             raise
@@ -127,7 +128,7 @@ def _list(cls: type[Backfill], deployment: Deployment, into: list[Target]) -> Ve
 def _backfill(real: Target) -> Verdicts:
     side_effects = SideEffects()
     verdicts: list[tuple[Level, str]]
-    with sealed_deployment(real.deployment) as deployment, side_effects.guard("once"):
+    with rollback_only_deployment(real.deployment) as deployment, side_effects.guard("once"):
         target = Target(real.cls, deployment, real.tenant)
         try:
             backfill = target.instance({})

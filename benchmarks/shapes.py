@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from backfill_dagster import Batch, BatchBackfill, EffectBackfill, RowBackfill
-from backfill_dagster.engine import leftovers
+from backfill_dagster.engine import failed_rows
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Deployment, open_target
 from benchmarks import jobs
@@ -68,7 +68,7 @@ class FailsRarely(jobs.Rows):
 
 
 def retry_failed(url: str) -> None:
-    leftovers.retry_failed(Launch(open_target(jobs.Rows, Deployment(url))))
+    failed_rows.retry_failed(Launch(open_target(jobs.Rows, Deployment(url))))
 
 
 def shapes(bench: Bench, _repeats: int) -> Iterator[str]:

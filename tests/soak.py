@@ -19,7 +19,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from backfill_dagster import BackfillError, EffectBackfill, run_backfill
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from tests.support import engine_for
 from tests.support.items import BumpBatches, BumpObjects, BumpRows, Item, Items, ask, items
 from tests.support.proxy import Proxy
@@ -193,7 +193,7 @@ class Round:
 
     def check(self, application):
         summary = run_backfill(self.cls, self.url, resources={"outbox": self.outbox}, **SETTINGS)
-        doubts = {int(row.key) for row in ask(leftovers.listed_rows, self.cls, self.url, in_doubt=True)}
+        doubts = {int(row.key) for row in ask(failed_rows.listed_rows, self.cls, self.url, in_doubt=True)}
         assert len(doubts) == summary.in_doubt <= self.faults.total() * self.shards, summary
         assert (summary.processed + len(doubts), summary.failed) == (self.rows, 0), summary
         assert self.table.execute("SELECT COUNT(*) FROM backfill_runs") == [(1,)]

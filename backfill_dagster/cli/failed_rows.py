@@ -10,7 +10,7 @@ import click
 from backfill_dagster.cli import flags, text
 from backfill_dagster.cli.location import Location
 from backfill_dagster.cli.reporting import Report, reports, wants_json
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.target import Target
 from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.status import Summary, counted
@@ -34,7 +34,7 @@ def failed(name: str | None, tenant: str | None, limit: int | None, trace: bool)
     """List failed rows, and runs that are out of attempts."""
     location = Location()
     targets = location.narrowed(location.matching(name, tenant), lambda summary: summary.run_id)
-    runs, (rows, more) = leftovers.failed_runs(targets), _rows(targets, limit, in_doubt=False)
+    runs, (rows, more) = failed_rows.failed_runs(targets), _rows(targets, limit, in_doubt=False)
     sections = []
     if runs:
         listed = [(run.run_id, run.scope, run.stop_reason) for run in runs]
@@ -67,13 +67,13 @@ def forget(
     location = Location()
     if subject is not None and (keys or everything or all_tenants or subject in location.catalog.backfills):
         targets = _targets_to_settle(location, subject, keys, everything, tenant, all_tenants)
-        return _settle(location, targets, keys, leftovers.forget_rows, "forgotten")
+        return _settle(location, targets, keys, failed_rows.forget_rows, "forgotten")
     if keys or all_tenants:
         raise InvalidInput("Name the backfill whose rows to forget: `backfill forget NAME --key KEY`.")
     run_ids = []
     for target, summary in chosen_failed_runs(location, subject, everything, tenant):
         run_ids.append(str(summary.run_id))
-        leftovers.forget_run(target, location.actor, run_ids[-1])
+        failed_rows.forget_run(target, location.actor, run_ids[-1])
     sentence = f"{counted(len(run_ids), 'failed run')} dropped from the list. A launch still continues one."
     return Report({"runs": run_ids}, sentence, not location.problems)
 
@@ -107,8 +107,8 @@ def doubts(
             raise InvalidInput("--limit only shortens the list. Choose the rows to settle with --key.")
         targets = _targets_to_settle(location, name, keys, everything, tenant, all_tenants)
         if confirm:
-            return _settle(location, targets, keys, leftovers.confirm_doubts, "confirmed")
-        return _settle(location, targets, keys, leftovers.release_doubts, "released")
+            return _settle(location, targets, keys, failed_rows.confirm_doubts, "confirmed")
+        return _settle(location, targets, keys, failed_rows.release_doubts, "released")
     targets = location.narrowed(location.matching(name, tenant), lambda summary: summary.run_id)
     rows, more = _rows(targets, limit, in_doubt=True)
     advice = (
@@ -132,7 +132,7 @@ def chosen_failed_runs(
         )
     started = location.narrowed(location.matching(None, tenant), lambda summary: summary.run_id)
     targets = {target.scope: target for target in started}
-    runs = [run for run in leftovers.failed_runs(started) if everything or run.run_id == run_id]
+    runs = [run for run in failed_rows.failed_runs(started) if everything or run.run_id == run_id]
     if not (runs or everything):
         error = Refused if location.problems else InvalidInput
         raise error(f"No failed run has the id {run_id!r}. `backfill failed` lists them.")
@@ -184,7 +184,7 @@ def _rows(
     rows: list[dict[str, Any]] = []
     for target in targets:
         scope = {"name": target.scope.name, "tenant": target.scope.tenant or None}
-        found = leftovers.listed_rows(target, in_doubt=in_doubt, limit=limit and limit + 1 - len(rows))
+        found = failed_rows.listed_rows(target, in_doubt=in_doubt, limit=limit and limit + 1 - len(rows))
         rows += [scope | vars(row) for row in found]
         if limit and len(rows) > limit:
             return rows[:limit], True

@@ -11,7 +11,7 @@ import click
 
 from backfill_dagster.cli import text
 from backfill_dagster.cli.workspace import load_definitions
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import local_user
 from backfill_dagster.engine.target import Deployment, Target, all_targets, has_tenants, open_target
 from backfill_dagster.errors import InvalidInput, Refused
@@ -93,4 +93,4 @@ class Location:
 
     def having_failed_rows(self, targets: Sequence[Target]) -> list[Target]:
         started = self.narrowed(targets, lambda summary: summary.run_id)
-        return [target for target in started if leftovers.listed_rows(target, in_doubt=False, limit=1)]
+        return [target for target in started if failed_rows.listed_rows(target, in_doubt=False, limit=1)]

@@ -32,9 +32,9 @@ def lines(values: Iterable[object]) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    grid = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    bulk = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     for row in rows:
-        grid.add_row(*(Text("" if cell is None else line(cell)) for cell in row))
+        bulk.add_row(*(Text("" if cell is None else line(cell)) for cell in row))
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else UNWRAPPED
-    rendered = Console(width=width).render_lines(grid, pad=False)
+    rendered = Console(width=width).render_lines(bulk, pad=False)
     return "\n".join("".join(segment.text for segment in row).rstrip() for row in rendered)

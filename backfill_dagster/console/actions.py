@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from backfill_dagster.console.context import PageContext
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Target
 from backfill_dagster.privacy import scrub
@@ -37,7 +37,7 @@ def resume(context: PageContext) -> Response:
 
 def retry(context: PageContext) -> Response:
     spec, request_id = LaunchSpec(retry_failed=True), context.request_id("retry_failed")
-    if not leftovers.counts(context.target).failed:
+    if not failed_rows.counts(context.target).failed:
         raise HTTPException(409, "There are no failed rows to retry.")
     control.enqueue(Launch(context.target, spec, context.person.name, request_id=request_id))
     return context.redirect()

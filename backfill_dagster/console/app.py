@@ -16,7 +16,7 @@ from backfill_dagster.console import actions, dashboard, launching, metrics
 from backfill_dagster.console.access import Page, error_page, guarded
 from backfill_dagster.console.person import Authenticate, Role
 from backfill_dagster.console.site import Site
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.orchestration.catalog import Catalog, catalog_of
 
@@ -36,8 +36,8 @@ PAGES: dict[tuple[Role, ...], dict[str, Page]] = {
         "POST /backfills/{name}/withdraw": actions.withdraw_dry_runs,
         "POST /backfills/{name}/resume": actions.resume,
         "POST /backfills/{name}/retry": actions.retry,
-        "POST /backfills/{name}/release": partial(actions.settle, how=leftovers.release_doubts),
-        "POST /backfills/{name}/confirm": partial(actions.settle, how=leftovers.confirm_doubts),
+        "POST /backfills/{name}/release": partial(actions.settle, how=failed_rows.release_doubts),
+        "POST /backfills/{name}/confirm": partial(actions.settle, how=failed_rows.confirm_doubts),
     },
     ("operator",): {
         "GET /operator": launching.tasks,

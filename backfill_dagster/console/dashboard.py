@@ -13,7 +13,7 @@ from backfill_dagster.console.context import PageContext, checked_id, not_found
 from backfill_dagster.console.forms import as_typed
 from backfill_dagster.console.rendering import PAGE_SIZE, Paging, link
 from backfill_dagster.dry_run import DryRunReport
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.pacing import throttle_settings
 from backfill_dagster.engine.target import has_tenants
 from backfill_dagster.events import EventKind
@@ -65,7 +65,7 @@ def run_page(context: PageContext) -> Response:
                 raise not_found()
             run = state.summaries.of_run(found.id)
         records = _records(state, run)
-    left, throttle = leftovers.counts(target), throttle_settings(target)
+    left, throttle = failed_rows.counts(target), throttle_settings(target)
     return context.render(
         "run.html", run=run, is_latest=run is latest, left=left, throttle=throttle, **records
     )
@@ -86,9 +86,9 @@ def _records(state: State, run: Summary) -> dict[str, Any]:
 
 
 def rows_page(context: PageContext, *, in_doubt: bool) -> Response:
-    left = leftovers.counts(context.target)
+    left = failed_rows.counts(context.target)
     paging = Paging(left.in_doubt if in_doubt else left.failed, context.page_number())
-    rows = leftovers.listed_rows(context.target, in_doubt=in_doubt, limit=PAGE_SIZE, offset=paging.start)
+    rows = failed_rows.listed_rows(context.target, in_doubt=in_doubt, limit=PAGE_SIZE, offset=paging.start)
     return context.render("rows.html", rows=rows, in_doubt=in_doubt, paging=paging)
 
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.console.badges import StatusBadge, badge_of
 from backfill_dagster.console.person import Person
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.target import Deployment, Target, all_targets
 from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.orchestration.catalog import Catalog
@@ -82,7 +82,7 @@ class StatusCache:
                 unlisted.append(Summary(name=cls.name, problem=str(refusal)))
         latest = control.statuses(targets)
         left: dict[Scope, LeftBehind] = defaultdict(LeftBehind)
-        shared_ledgers = [cls.name for cls in self._classes if leftovers.shares_ledger(cls)]
+        shared_ledgers = [cls.name for cls in self._classes if failed_rows.shares_ledger(cls)]
         for store in {target.store for target, run in zip(targets, latest, strict=True) if run.run_id}:
             with store.reading() as state:
                 left |= state.failed_rows.of_ended_runs(shared_ledgers)

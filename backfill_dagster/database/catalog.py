@@ -8,7 +8,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.dialect import Dialect
+from backfill_dagster.database.dialects.base import Dialect
 from backfill_dagster.database.statements import Statement, Words, statement
 
 

@@ -11,11 +11,11 @@ from typing import Self
 import sqlalchemy as sa
 
 from backfill_dagster.database import json_numbers
-from backfill_dagster.database.dialect import Dialect, Limits
+from backfill_dagster.database.dialects.base import Dialect, Limits
+from backfill_dagster.database.dialects.mysql import MySQL
+from backfill_dagster.database.dialects.postgresql import PostgreSQL
+from backfill_dagster.database.dialects.sqlite import SQLite
 from backfill_dagster.database.faults import Interruption, TransactionLost, mark_as_ours
-from backfill_dagster.database.mysql import MySQL
-from backfill_dagster.database.postgresql import PostgreSQL
-from backfill_dagster.database.sqlite import SQLite
 from backfill_dagster.errors import InvalidInput, Refused, Unreachable
 from backfill_dagster.privacy import scrub
 

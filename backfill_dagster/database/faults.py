@@ -11,7 +11,7 @@ import pydantic
 import sqlalchemy as sa
 
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.dialect import Dialect, Fault
+from backfill_dagster.database.dialects.base import Dialect, Fault
 from backfill_dagster.errors import BackfillError, Refused, Unreachable
 from backfill_dagster.privacy import scrub
 

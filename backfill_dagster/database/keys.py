@@ -16,7 +16,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.dialect import Clause, Column, Dialect
+from backfill_dagster.database.dialects.base import Clause, Column, Dialect
 from backfill_dagster.errors import InvalidBackfill
 
 KeyValue = tuple[Any, ...]

@@ -13,9 +13,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from backfill_dagster.database import json_numbers
-from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.keys import Key, KeyValue
-from backfill_dagster.database.seal import Seal
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.dry_run.report import Change
 from backfill_dagster.privacy import scrub
 
@@ -70,15 +70,15 @@ def _shown(value: Any) -> str:
 
 
 @contextmanager
-def counting_writes(seal: Seal, collection: Collection) -> Iterator[Counter[str]]:
+def counting_writes(transaction: RollbackOnlyTransaction, collection: Collection) -> Iterator[Counter[str]]:
     """Count the rows written during the block, apart from the one row that is being worked on."""
-    connection, writes = seal.connection, Counter[str]()
+    connection, writes = transaction.connection, Counter[str]()
     own_tables = {
         collection.table.name,
         *(t.name for t in (collection.mapper.tables if collection.mapper else ())),
     }
     pending: list[tuple[str, str, Any, int]] = []
-    direct, at_start = 0, seal.rows_written()
+    direct, at_start = 0, transaction.rows_written()
 
     def note(_connection: object, cursor: Any, statement: str, *_: object) -> None:
         if found := _WRITE.match(statement):
@@ -103,5 +103,5 @@ def counting_writes(seal: Seal, collection: Collection) -> Iterator[Counter[str]
     finally:
         for event, listener in listeners.items():
             sa.event.remove(connection, event, listener)
-    if at_start is not None and (indirect := (seal.rows_written() or 0) - at_start - direct) > 0:
+    if at_start is not None and (indirect := (transaction.rows_written() or 0) - at_start - direct) > 0:
         writes["written by triggers, cascades or functions"] = indirect

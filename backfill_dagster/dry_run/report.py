@@ -6,7 +6,7 @@ from typing import Literal
 
 import pydantic
 
-from backfill_dagster.database.index_check import IndexCheck
+from backfill_dagster.database.reading.index_check import IndexCheck
 from backfill_dagster.dry_run import wording
 
 

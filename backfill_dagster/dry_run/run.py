@@ -8,17 +8,17 @@ from dataclasses import replace
 
 from backfill_dagster.advice import Wording, for_terminal
 from backfill_dagster.backfill import EffectBackfill
-from backfill_dagster.database.index_check import check_index
-from backfill_dagster.dry_run.outlook import look_ahead
-from backfill_dagster.dry_run.rehearsal import Rehearsal
+from backfill_dagster.database.reading.index_check import check_index
+from backfill_dagster.dry_run.remaining_work import remaining_work
 from backfill_dagster.dry_run.report import DryRunReport
+from backfill_dagster.dry_run.rollback_only import rollback_only_deployment
+from backfill_dagster.dry_run.runner import DryRunner
+from backfill_dagster.dry_run.sample_rows import find_sample_rows
 from backfill_dagster.dry_run.samples import Sampler
-from backfill_dagster.dry_run.scouting import scout
-from backfill_dagster.dry_run.sealed import sealed_deployment
 from backfill_dagster.dry_run.side_effects import SideEffects
 from backfill_dagster.dry_run.timing import Timer
+from backfill_dagster.engine.failed_rows import shares_ledger
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.leftovers import shares_ledger
 from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.target import Target, refusing_errors
 from backfill_dagster.errors import Refused
@@ -47,7 +47,7 @@ def dry_run(launch: Launch, wording: Wording = for_terminal) -> Summary:
 
 def _intercepted(launch: Launch, wording: Wording) -> DryRunReport:
     side_effects, secrets = SideEffects(), launch.target.secrets
-    with sealed_deployment(launch.target.deployment) as deployment:
+    with rollback_only_deployment(launch.target.deployment) as deployment:
         target = Target(launch.target.cls, deployment, launch.target.tenant)
         target.secrets = secrets
         try:
@@ -55,7 +55,7 @@ def _intercepted(launch: Launch, wording: Wording) -> DryRunReport:
                 side_effects.guard("once"),
                 refusing_errors(target.database, f"The dry run of {target.scope}", secrets),
             ):
-                report = _rehearse(replace(launch, target=target), side_effects, wording)
+                report = _run(replace(launch, target=target), side_effects, wording)
         except Refused as refusal:
             if stopped := side_effects.totals(0):  # a stand-in reply may be what went wrong
                 named = scrub(", ".join(f"{effect.kind} ({effect.target})" for effect in stopped), secrets)
@@ -69,37 +69,37 @@ def _intercepted(launch: Launch, wording: Wording) -> DryRunReport:
     return report
 
 
-def _rehearse(launch: Launch, side_effects: SideEffects, wording: Wording) -> DryRunReport:
+def _run(launch: Launch, side_effects: SideEffects, wording: Wording) -> DryRunReport:
     started, target = time.monotonic(), launch.target
-    outlook = look_ahead(plan(launch), wording)
-    index = check_index(target.database, outlook.collection, outlook.count.rows)
-    rehearsal = Rehearsal(target, outlook, side_effects)
-    if outlook.run is None:
-        rehearsal.try_hook("before_run")
-    scouted = scout(rehearsal)
-    sampler = Sampler(rehearsal, scouted.rows)
+    remaining = remaining_work(plan(launch), wording)
+    index = check_index(target.database, remaining.collection, remaining.count.rows)
+    runner = DryRunner(target, remaining, side_effects)
+    if remaining.run is None:
+        runner.try_hook("before_run")
+    sample_rows = find_sample_rows(runner)
+    sampler = Sampler(runner, sample_rows.rows)
     sampler.run()
     least, most = TIMING_SECONDS
-    timer = Timer(rehearsal, scouted, min(most, max(least, started + SECONDS_IN_ALL - time.monotonic())))
-    duration = timer.estimate(outlook.count.rows - scouted.in_ledger, sampler.seconds_per_row)
+    timer = Timer(runner, sample_rows, min(most, max(least, started + SECONDS_IN_ALL - time.monotonic())))
+    duration = timer.estimate(remaining.count.rows - sample_rows.in_ledger, sampler.seconds_per_row)
     if timer.failed:
-        rehearsal.warn(f"{timer.failed:,} of the {timer.tried:,} rows that were timed did not get through.")
-    rehearsal.try_hook("after_run")
-    rehearsal.try_hook("verify")
+        runner.warn(f"{timer.failed:,} of the {timer.tried:,} rows that were timed did not get through.")
+    runner.try_hook("after_run")
+    runner.try_hook("verify")
     return DryRunReport(
         name=target.scope.name,
         tenant=target.scope.tenant or None,
-        launch=outlook.sentence,
-        refusals=outlook.refusals,
-        rows=outlook.count.rows,
-        rows_is_estimate=not outlook.count.exact,
-        already_in_ledger=scouted.in_ledger,
-        unmatched_ids=outlook.unmatched_ids,
+        launch=remaining.sentence,
+        refusals=remaining.refusals,
+        rows=remaining.count.rows,
+        rows_is_estimate=not remaining.count.exact,
+        already_in_ledger=sample_rows.in_ledger,
+        unmatched_ids=remaining.unmatched_ids,
         index=index,
         duration=duration,
-        lane=rehearsal.lane,
+        lane=runner.lane,
         samples=sampler.samples,
-        warnings=rehearsal.warnings,
+        warnings=runner.warnings,
     )
 
 

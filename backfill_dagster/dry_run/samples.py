@@ -7,16 +7,16 @@ import time
 from collections import deque
 
 from backfill_dagster.database import faults
-from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.seal import Seal
-from backfill_dagster.database.sentry import Sentry
-from backfill_dagster.database.windows import Window
+from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
+from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.dry_run import diffs
 from backfill_dagster.dry_run.interception import Blocked
-from backfill_dagster.dry_run.outlook import unwalked, within
-from backfill_dagster.dry_run.rehearsal import Rehearsal
+from backfill_dagster.dry_run.remaining_work import unwalked, within
 from backfill_dagster.dry_run.report import Sample
+from backfill_dagster.dry_run.runner import DryRunner
 from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.errors import NotPerformed
 from backfill_dagster.privacy import scrub
@@ -30,68 +30,74 @@ LOCKED_SECONDS = 1.0
 
 
 class Sampler:
-    def __init__(self, rehearsal: Rehearsal, rows: list[tuple[KeyValue, Window]]) -> None:
-        self._rehearsal, self._rows, self._wanted = rehearsal, deque(rows), rehearsal.settings.samples
-        secrets = rehearsal.target.secrets
+    def __init__(self, runner: DryRunner, rows: list[tuple[KeyValue, Window]]) -> None:
+        self._runner, self._rows, self._wanted = runner, deque(rows), runner.settings.samples
+        secrets = runner.target.secrets
         self._secrets = [*secrets, *(json.dumps(secret)[1:-1] for secret in secrets)]
         self.samples: list[Sample] = []
         self.seconds_per_row = float("inf")  # of the quickest
 
     def run(self) -> None:
-        rehearsal, passed, waited = self._rehearsal, 0, 0.0
+        runner, passed, waited = self._runner, 0, 0.0
         while self._wants_more() and waited < LOCKED_SECONDS:
-            with rehearsal.side_effects.guard("samples") as block:
+            with runner.side_effects.guard("samples") as block:
                 before, (identity, _) = len(self.samples), self._rows[0]
                 self._current, self._began = identity, time.monotonic()
                 self._failures: list[tuple[str, BaseException]] = []
                 try:
-                    with rehearsal.transaction() as (seal, sentry):
-                        self._sample_some(seal, sentry)
+                    with runner.transaction() as (transaction, guard):
+                        self._sample_some(transaction, guard)
                 except Exception as raised:
                     error = raised.error if isinstance(raised, WindowFailed) else raised
                     if self._rows and self._rows[0][0] == self._current:
                         self._rows.popleft()
-                    if faults.classify(rehearsal.dialect, error) in faults.PASSING - {Fault.SLOW}:
+                    if faults.classify(runner.dialect, error) in faults.PASSING - {Fault.SLOW}:
                         passed, waited = passed + 1, waited + time.monotonic() - self._began
                     else:
                         self.samples.append(self._failed(self._current, error))
                 for key, failure in self._failures:
-                    rehearsal.tell_of_failure(key, failure)
+                    runner.tell_of_failure(key, failure)
                 block.rows = len(self.samples) - before
-        if rehearsal.side_effects.gave_a_stand_in() and any(s.outcome == "would fail" for s in self.samples):
-            rehearsal.warn(
+        if runner.side_effects.gave_a_stand_in() and any(s.outcome == "would fail" for s in self.samples):
+            runner.warn(
                 "Mail and HTTP got an empty stand-in reply. A sample that failed reading it, with a KeyError "
                 "for instance, may well succeed in a real run."
             )
         if passed:
-            rehearsal.warn(f"Sampling passed over {counted(passed, 'row')} that another transaction held.")
+            runner.warn(f"Sampling passed over {counted(passed, 'row')} that another transaction held.")
 
     def _wants_more(self) -> bool:
         return bool(self._rows) and len(self.samples) < self._wanted
 
-    def _sample_some(self, seal: Seal, sentry: Sentry) -> None:
-        seal.prepare_deferred_check()
-        if seal.unchecked:
-            tables = ", ".join(sorted(seal.unchecked))
-            self._rehearsal.warn(f"The deferred foreign keys of {tables} took too long to check.")
+    def _sample_some(self, transaction: RollbackOnlyTransaction, guard: StatementGuard) -> None:
+        transaction.prepare_deferred_check()
+        if transaction.unchecked:
+            tables = ", ".join(sorted(transaction.unchecked))
+            self._runner.warn(f"The deferred foreign keys of {tables} took too long to check.")
         until = time.monotonic() + HOLD_SECONDS
         for _ in range(ROWS_PER_TRANSACTION):
             self._current, window = self._rows.popleft()
             self._began = time.monotonic()
-            sample = self._sample(seal, sentry, self._current, window)
-            if seal.breach:
-                raise seal.breach
+            sample = self._sample(transaction, guard, self._current, window)
+            if transaction.breach:
+                raise transaction.breach
             if sample:
                 self.samples.append(sample)
             if not self._wants_more() or time.monotonic() > until:
                 return
 
-    def _sample(self, seal: Seal, sentry: Sentry, identity: KeyValue, window: Window) -> Sample | None:
+    def _sample(
+        self,
+        transaction: RollbackOnlyTransaction,
+        guard: StatementGuard,
+        identity: KeyValue,
+        window: Window,
+    ) -> Sample | None:
         """None if the row no longer needs work."""
-        rehearsal, connection, collection = self._rehearsal, seal.connection, self._rehearsal.collection
+        runner, connection, collection = self._runner, transaction.connection, self._runner.collection
         if connection.execute(collection.locking(window.identities)).first() is None:
             return None
-        if rehearsal.outlook.live and (run := rehearsal.outlook.run):
+        if runner.remaining.live and (run := runner.remaining.run):
             # With the row locked, the cursor tells for certain whether the live run has changed it.
             ahead = window.identities.where(within(collection, unwalked(connection, run)))
             if connection.execute(ahead).first() is None:
@@ -99,16 +105,16 @@ class Sampler:
         before = diffs.stored_row(connection, collection, identity)
         savepoint = connection.begin_nested()
         try:
-            with diffs.counting_writes(seal, collection) as writes:
+            with diffs.counting_writes(transaction, collection) as writes:
                 started = time.monotonic()
-                outcome = rehearsal.work_on_row(sentry, window, identity)
+                outcome = runner.work_on_row(guard, window, identity)
                 self.seconds_per_row = min(self.seconds_per_row, time.monotonic() - started)
             if outcome.failed:
                 raise WindowFailed(outcome.failed[identity])
-            seal.check_deferred()
+            transaction.check_deferred()
         except Exception as raised:
             error = raised.error if isinstance(raised, WindowFailed) else raised
-            if faults.classify(rehearsal.dialect, error) is not Fault.ROW:
+            if faults.classify(runner.dialect, error) is not Fault.ROW:
                 raise
             try:
                 if savepoint.is_active:  # a failed flush rolls it back
@@ -128,21 +134,21 @@ class Sampler:
         )
 
     def _failed(self, identity: KeyValue, error: BaseException) -> Sample:
-        rehearsal, key = self._rehearsal, self._label(identity)
+        runner, key = self._runner, self._label(identity)
         if blocked := _blocked_in(error):
-            stopped = f"The dry run stopped it at a side effect ({blocked.escape.kind})."
+            stopped = f"The dry run stopped it at a side effect ({blocked.call.kind})."
             return Sample(key=key, outcome="blocked", error=stopped)
-        fault = faults.classify(rehearsal.dialect, error)
+        fault = faults.classify(runner.dialect, error)
         if fault is Fault.SLOW:
-            stopped = f"The dry run cut a statement off after {rehearsal.limits.statement:g} s."
+            stopped = f"The dry run cut a statement off after {runner.limits.statement:g} s."
             return Sample(key=key, outcome="blocked", error=stopped)
-        described = rehearsal.describe(error)
+        described = runner.describe(error)
         if fault is not Fault.ROW:
-            rehearsal.warn(f"A real run would stop with an error. {described}")
+            runner.warn(f"A real run would stop with an error. {described}")
         else:
             self._failures.append((failures.label(identity), error))
-            if rehearsal.ledger and not isinstance(error, NotPerformed):
-                rehearsal.warn("A row whose `perform` raises anything but NotPerformed is left in doubt.")
+            if runner.ledger and not isinstance(error, NotPerformed):
+                runner.warn("A row whose `perform` raises anything but NotPerformed is left in doubt.")
         return Sample(key=key, outcome="would fail", error=described)
 
     def _label(self, identity: KeyValue) -> str:

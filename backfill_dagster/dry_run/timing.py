@@ -13,10 +13,10 @@ import sqlalchemy as sa
 
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import STATE_LIMITS
-from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.windows import (
+from backfill_dagster.database.reading.windows import (
     SCAN_ROWS,
     RangeWindows,
     Window,
@@ -24,20 +24,20 @@ from backfill_dagster.database.windows import (
     index_serves_filter,
     windows_for,
 )
-from backfill_dagster.dry_run.interception import unwatched
-from backfill_dagster.dry_run.rehearsal import Rehearsal
+from backfill_dagster.dry_run.interception import unintercepted
 from backfill_dagster.dry_run.report import Duration
-from backfill_dagster.dry_run.scouting import Scouted
-from backfill_dagster.dry_run.sealed import sealed
+from backfill_dagster.dry_run.rollback_only import rollback_only
+from backfill_dagster.dry_run.runner import DryRunner
+from backfill_dagster.dry_run.sample_rows import SampleRows
 from backfill_dagster.engine.batches.outcome import WindowFailed
-from backfill_dagster.engine.heap import frozen_heap
+from backfill_dagster.engine.garbage_collection import rare_garbage_collection
 from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
+from backfill_dagster.policy.lock_budget import GAP_SHARE, HOLD_SECONDS, LockBudget
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
-from backfill_dagster.policy.turns import GAP_SHARE, HOLD_SECONDS, Turns
 
 # What a dry run cannot issue, in units of one keyed statement.
 FENCE_STATEMENTS = 8  # opening and closing a batch
-LEDGER_STATEMENTS = 20  # claiming and confirming an effect, beyond what its rehearsal does
+LEDGER_STATEMENTS = 20  # claiming and confirming an effect, beyond what the dry run does
 EFFECTS_PER_TRANSACTION = 10
 SCANS_PER_STRETCH = 3  # the horizon, the search for matches, and the batch's own read
 
@@ -52,21 +52,21 @@ class _Timed:
 
 
 class Timer:
-    def __init__(self, rehearsal: Rehearsal, scouted: Scouted, seconds: float) -> None:
-        self._rehearsal, self._scouted, self._seconds = rehearsal, scouted, seconds
+    def __init__(self, runner: DryRunner, sample_rows: SampleRows, seconds: float) -> None:
+        self._runner, self._sample_rows, self._seconds = runner, sample_rows, seconds
         self._timed: list[_Timed] = []
-        self._sizer = Sizer(rehearsal.settings.batch_size)
+        self._sizer = Sizer(runner.settings.batch_size)
         self._failed_batch = False
         self.tried = self.failed = 0
 
     def estimate(self, rows: int, sampled_seconds_per_row: float) -> Duration | None:
-        rehearsal = self._rehearsal
-        if not self._scouted.rows:
+        runner = self._runner
+        if not self._sample_rows.rows:
             return None
         self._measure_statements()
         self._deadline = time.monotonic() + self._seconds
-        with frozen_heap():
-            if rehearsal.ledger:
+        with rare_garbage_collection():
+            if runner.ledger:
                 self._time_effects()
             else:
                 self._time_batches(sampled_seconds_per_row)
@@ -77,17 +77,17 @@ class Timer:
         per_row = sum(batch.seconds for batch in steady) / sum(batch.rows for batch in steady)
         commit = self._commit
         per_batch = FENCE_STATEMENTS * self._statement + commit
-        given, rows = rehearsal.settings.batch_size, max(rows, 1)
-        if rehearsal.ledger:
+        given, rows = runner.settings.batch_size, max(rows, 1)
+        if runner.ledger:
             per_row += LEDGER_STATEMENTS * self._statement + 2 * commit
             size = given or max(SMALLEST_TUNED, int(EFFECT_BATCH_SECONDS / per_row))
             work, batches, per_batch = rows * per_row, math.ceil(rows / size), 2 * per_batch
         else:
             size = given or self._sizer.size
             work, batches = self._with_sparse_stretches(steady, rows, per_row, size)
-        leaves_gaps = rehearsal.dialect.single_writer and not rehearsal.ledger
+        leaves_gaps = runner.dialect.single_writer and not runner.ledger
         seconds = (work + batches * per_batch) * (1 + GAP_SHARE * leaves_gaps)
-        sleep = (batches - 1) * rehearsal.settings.sleep_ms / 1000
+        sleep = (batches - 1) * runner.settings.sleep_ms / 1000
         return Duration(
             seconds=round(seconds + sleep, 3),
             sleep_seconds=round(sleep, 3),
@@ -98,34 +98,34 @@ class Timer:
         )
 
     def _measure_statements(self) -> None:
-        rehearsal, identity = self._rehearsal, self._rehearsal.collection.identity
+        runner, identity = self._runner, self._runner.collection.identity
 
         def keyed() -> sa.Select[Any]:
-            return sa.select(*identity.raw).where(identity.equal_to(self._scouted.rows[0][0]))
+            return sa.select(*identity.raw).where(identity.equal_to(self._sample_rows.rows[0][0]))
 
-        with sealed(rehearsal.database, STATE_LIMITS, write=False) as seal:
-            trip = min(_seconds_of(seal.connection, lambda: sa.text("SELECT 1")) for _ in range(3))
-            self._statement = statistics.median(_seconds_of(seal.connection, keyed) for _ in range(9))
-            with unwatched():
-                self._commit = seal.commit_seconds()
-        self._turns = Turns(trip, single_writer=rehearsal.dialect.single_writer)
-        self._turns.commit_took(self._commit)
+        with rollback_only(runner.database, STATE_LIMITS, write=False) as transaction:
+            trip = min(_seconds_of(transaction.connection, lambda: sa.text("SELECT 1")) for _ in range(3))
+            self._statement = statistics.median(_seconds_of(transaction.connection, keyed) for _ in range(9))
+            with unintercepted():
+                self._commit = transaction.commit_seconds()
+        self._lock_budget = LockBudget(trip, single_writer=runner.dialect.single_writer)
+        self._lock_budget.commit_took(self._commit)
 
     def _has_time(self) -> bool:
         """It runs a little over for the sake of one batch after the warm-up."""
         return time.monotonic() < self._deadline + (0.5 if len(self._timed) < 2 else 0)
 
     def _time_effects(self) -> None:
-        rehearsal, rows = self._rehearsal, self._scouted.rows[::-1]
+        runner, rows = self._runner, self._sample_rows.rows[::-1]
         while rows and self._has_time():
-            with rehearsal.side_effects.guard("batches") as block:
+            with runner.side_effects.guard("batches") as block:
                 try:
-                    with rehearsal.transaction() as (_, sentry):
+                    with runner.transaction() as (_, guard):
                         started = time.monotonic()
-                        until = started + self._turns.hold_seconds
+                        until = started + self._lock_budget.hold_seconds
                         while rows and block.rows < EFFECTS_PER_TRANSACTION and time.monotonic() < until:
                             identity, window = rows.pop()
-                            outcome = rehearsal.work_on_row(sentry, window, identity, hooks=not self.tried)
+                            outcome = runner.work_on_row(guard, window, identity, hooks=not self.tried)
                             block.rows += outcome.rows
                             self.tried, self.failed = self.tried + 1, self.failed + len(outcome.failed)
                         if block.rows:
@@ -137,8 +137,8 @@ class Timer:
     def _time_batches(self, sampled_seconds_per_row: float) -> None:
         if 5 * HOLD_SECONDS / SMALLEST_TUNED < sampled_seconds_per_row < math.inf:
             self._sizer.narrow(5 * HOLD_SECONDS / sampled_seconds_per_row)
-        for first, last in self._scouted.stretches:
-            windows, cursor, ended = windows_for(self._rehearsal.collection, last), first, False
+        for first, last in self._sample_rows.stretches:
+            windows, cursor, ended = windows_for(self._runner.collection, last), first, False
             while not ended:
                 size = self._sizer.size
                 self._window: Window | None = None
@@ -159,48 +159,51 @@ class Timer:
                     cursor, ended = self._window.upper, self._window.last
 
     def _time_batch(self, windows: Windows, cursor: KeyValue | None, size: int) -> None:
-        rehearsal = self._rehearsal
-        with rehearsal.side_effects.guard("batches") as block, rehearsal.transaction() as (seal, sentry):
+        runner = self._runner
+        with (
+            runner.side_effects.guard("batches") as block,
+            runner.transaction() as (transaction, guard),
+        ):
             started = time.monotonic()
-            self._window = window = windows.after(seal.connection, cursor, size)
+            self._window = window = windows.after(transaction.connection, cursor, size)
             locked_at = time.monotonic()
-            outcome = rehearsal.work(sentry, window)
-            seal.check_deferred()
+            outcome = runner.work(guard, window)
+            transaction.check_deferred()
             ended, block.rows = time.monotonic(), outcome.rows
         held = ended - locked_at + FENCE_STATEMENTS * self._statement + self._commit
         if outcome.ended_at:
             size, self._window = outcome.rows, replace(window, upper=outcome.ended_at, last=False)
-        self._sizer.committed(size, outcome.rows, held / self._turns.hold_seconds, outcome.load)
+        self._sizer.committed(size, outcome.rows, held / self._lock_budget.hold_seconds, outcome.load)
         self.tried, self.failed = self.tried + outcome.rows, self.failed + len(outcome.failed)
         if outcome.rows:
             self._timed.append(_Timed(outcome.rows, ended - started, size, cursor, self._window.upper))
 
     def _may_go_on(self, raised: Exception) -> bool:
-        rehearsal = self._rehearsal
+        runner = self._runner
         error = raised.error if isinstance(raised, WindowFailed) else raised
-        fault = faults.classify(rehearsal.dialect, error)
+        fault = faults.classify(runner.dialect, error)
         if fault in faults.PASSING:
             return True
         if fault is Fault.ROW:
             if not self._failed_batch:
-                rehearsal.warn(f"A batch that was being timed failed. {rehearsal.describe(error)}")
+                runner.warn(f"A batch that was being timed failed. {runner.describe(error)}")
             self._failed_batch = True
             return isinstance(raised, WindowFailed)
-        rehearsal.warn(f"A real run would stop with an error. {rehearsal.describe(error)}")
+        runner.warn(f"A real run would stop with an error. {runner.describe(error)}")
         return False
 
     def _with_sparse_stretches(
         self, steady: list[_Timed], rows: int, per_row: float, size: int
     ) -> tuple[float, int]:
         """Seconds of work, and batches. An unindexed filter reads the whole table, however few rows match."""
-        rehearsal, collection = self._rehearsal, self._rehearsal.collection
+        runner, collection = self._runner, self._runner.collection
         work, batches, batch = rows * per_row, math.ceil(rows / size), steady[-1]
-        with rehearsal.database.reading() as connection:
-            ranged = isinstance(windows_for(collection, self._scouted.stretches[0][1]), RangeWindows)
+        with runner.database.reading() as connection:
+            ranged = isinstance(windows_for(collection, self._sample_rows.stretches[0][1]), RangeWindows)
             if not ranged or index_serves_filter(connection, collection):
                 return work, batches
-            table_rows = rehearsal.dialect.estimate_rows(connection, collection.table)
-            if run := rehearsal.outlook.run:
+            table_rows = runner.dialect.estimate_rows(connection, collection.table)
+            if run := runner.remaining.run:
                 table_rows = round(table_rows * min(1, rows / max(run.total, 1)))
             bounds = collection.key.between(batch.cursor, batch.upper)
             count = sa.select(sa.func.count())

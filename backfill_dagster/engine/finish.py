@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from backfill_dagster.backfill import overrides
 from backfill_dagster.database import faults
-from backfill_dagster.database.session import run_hook
+from backfill_dagster.database.writing.session import run_hook
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.shard import attempt, retry_rows
 from backfill_dagster.engine.start import run_of
@@ -13,9 +13,9 @@ from backfill_dagster.engine.worker import Hold
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state import failures
+from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.state.store import StateTransaction
-from backfill_dagster.state.tally import Tally
 from backfill_dagster.status import Status, Stop, Summary
 
 
@@ -81,7 +81,7 @@ def _clear_answered_doubts(state: StateTransaction, ledger_scope: str) -> None:
     for run, rows in state.failed_rows.choose(state.scope, (), in_doubt=True):
         claims = Ledger(run, ledger_scope).confirmed(state.connection, list(rows))
         if answered := [identity for identity, confirmed in claims.items() if confirmed]:
-            moved = failures.clear(state.connection, run.id, answered) + Tally(skipped=len(answered))
+            moved = failures.clear(state.connection, run.id, answered) + Counters(skipped=len(answered))
             state.shards.adjust(run.id, moved)
 
 

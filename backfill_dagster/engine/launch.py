@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from backfill_dagster.backfill import Backfill, class_settings
-from backfill_dagster.engine.busy import persistently
 from backfill_dagster.engine.target import Target, refusing_errors
+from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.settings import LaunchSettings, Settings, checked
 from backfill_dagster.spec import LaunchSpec
@@ -65,7 +65,7 @@ class Launch:
             with self.target.store.reading() as state:
                 return state.summaries.of_run(run_id)
 
-        return persistently(self.target.database, read)
+        return retry_transient(self.target.database, read)
 
     def take_up_request(self) -> None:
         """For a launch that starts no run. Raises Refused if its request was withdrawn."""

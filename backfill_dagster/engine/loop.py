@@ -5,16 +5,17 @@ from __future__ import annotations
 import time
 
 from backfill_dagster.database.faults import TooMany
-from backfill_dagster.engine.batch import Attempt, Committed, run_batch
+from backfill_dagster.engine.batches.effects import EffectBatches
+from backfill_dagster.engine.batches.pipeline import Attempt, Committed, run_batch
+from backfill_dagster.engine.batches.retry import BatchRetry
 from backfill_dagster.engine.batches.rows import RowHandler, lane_sentence
-from backfill_dagster.engine.effects import EffectBatches
+from backfill_dagster.engine.batches.user_code import UserCode
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.engine.progress import Progress
-from backfill_dagster.engine.setbacks import Setbacks
 from backfill_dagster.engine.stopping import Stopping
 from backfill_dagster.engine.worker import Worker
+from backfill_dagster.policy.lock_budget import LockBudget
 from backfill_dagster.policy.sizing import Sizer
-from backfill_dagster.policy.turns import Turns
 from backfill_dagster.status import Stop, StopCode
 
 EFFECT_BATCH_SECONDS = 1.0  # effects hold no locks, so their size only sets how often the throttle is asked
@@ -24,32 +25,35 @@ class Loop:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._sizer = Sizer(worker.settings.batch_size, first=10 if worker.performs_effects else None)
+        self._user_code = UserCode(worker.backfill, worker.collection)
         self._pacer = Pacer(worker)
         self._progress = Progress(worker, self._pacer)
         self._stopping = Stopping(worker)
         self._effects = EffectBatches(worker, self._after_effect) if worker.performs_effects else None
-        self._turns = self._measure()
+        self._lock_budget = self._measure()
 
     def run(self) -> Stop | None:
         """Work until the shard is finished (None) or there is a reason to stop."""
-        worker, setbacks, first = self._worker, Setbacks(self._worker, self._sizer), True
+        worker, retry, first = self._worker, BatchRetry(self._worker, self._sizer), True
         while True:
             began = time.monotonic()
-            attempt = Attempt(
-                self._sizer.size, self._seconds_allowed(), setbacks.wait_for_lock, setbacks.blamed
-            )
+            attempt = Attempt(self._sizer.size, self._seconds_allowed(), retry.wait_for_lock, retry.blamed)
             try:
                 if stop := self._stopping.reason() or self._obey_throttle(attempt, first=first):
                     return stop
                 began = time.monotonic()
-                batch = self._effects.run_batch(attempt) if self._effects else run_batch(worker, attempt)
+                batch = (
+                    self._effects.run_batch(attempt)
+                    if self._effects
+                    else run_batch(worker, self._user_code, attempt)
+                )
             except (Exception, TooMany) as error:
-                answer, first = setbacks.absorb(error, attempt), True
+                answer, first = retry.absorb(error, attempt), True
                 self._leave_a_gap(began, None)
                 if stop := answer if isinstance(answer, Stop) else self._stopping.wait(answer):
                     return stop
                 continue
-            setbacks, first = Setbacks(worker, self._sizer), not batch.rows
+            retry, first = BatchRetry(worker, self._sizer), not batch.rows
             self._committed(attempt, batch)
             if batch.last:
                 return self._stopping.tripped  # so that `after_run` does not follow a broken run
@@ -59,7 +63,7 @@ class Loop:
 
     def _leave_a_gap(self, began: float, other_writers_mark: object) -> None:
         now = time.monotonic()
-        if gap := self._turns.gap_after(now - began, other_writers_mark, now):
+        if gap := self._lock_budget.gap_after(now - began, other_writers_mark, now):
             time.sleep(gap)
 
     def _obey_throttle(self, attempt: Attempt, *, first: bool) -> Stop | None:
@@ -76,14 +80,14 @@ class Loop:
                 return None
 
     def _committed(self, attempt: Attempt, batch: Committed) -> None:
-        self._turns.commit_took(batch.commit_seconds)
-        budget = EFFECT_BATCH_SECONDS if self._effects else self._turns.hold_seconds
+        self._lock_budget.commit_took(batch.commit_seconds)
+        budget = EFFECT_BATCH_SECONDS if self._effects else self._lock_budget.hold_seconds
         size = batch.rows if batch.ended_early else attempt.size
         self._sizer.committed(size, batch.rows, batch.seconds / budget, batch.load)
         self._pacer.committed(None if self._effects or attempt.wait_for_lock else batch.seconds, batch.rows)
         self._stopping.committed(batch)
         self._progress.committed(batch)
-        handler = self._worker.user_code.handler
+        handler = self._user_code.handler
         if batch.rows and not self._effects and isinstance(handler, RowHandler):
             self._pacer.say_once(lane_sentence(handler.why_plain))
 
@@ -95,13 +99,13 @@ class Loop:
         return self._stopping.reason() is not None
 
     def _seconds_allowed(self) -> float:
-        return float("inf") if self._worker.settings.batch_size else self._turns.hold_seconds
+        return float("inf") if self._worker.settings.batch_size else self._lock_budget.hold_seconds
 
-    def _measure(self) -> Turns:
+    def _measure(self) -> LockBudget:
         dialect, trips = self._worker.database.dialect, []
         with self._worker.database.reading() as connection:
             for _ in range(3):
                 started = time.monotonic()
                 connection.exec_driver_sql("SELECT 1")
                 trips.append(time.monotonic() - started)
-        return Turns(min(trips), single_writer=dialect.single_writer)
+        return LockBudget(min(trips), single_writer=dialect.single_writer)

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from backfill_dagster.advice import Advice, NextStep
 from backfill_dagster.backfill import Backfill, overrides
-from backfill_dagster.database import counting
-from backfill_dagster.database.collection import Collection
+from backfill_dagster.database.reading import counting
+from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.engine.dependencies import not_done
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Target, ask, objection_in, read_collection, refusing_errors

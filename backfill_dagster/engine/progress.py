@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from backfill_dagster.engine.batch import Committed
+from backfill_dagster.engine.batches.pipeline import Committed
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.events import Event, EventKind
@@ -29,7 +29,7 @@ class Progress:
 
     def committed(self, batch: Committed) -> None:
         target, backfill = self._worker.target, self._worker.backfill
-        rows = batch.tally.processed + batch.tally.skipped + len(batch.failed)
+        rows = batch.counters.processed + batch.counters.skipped + len(batch.failed)
         self._rows += rows
         self._slowest = max(self._slowest, batch.seconds)
         for failure in batch.failed:
@@ -41,7 +41,7 @@ class Progress:
         if rows:
             data = {
                 "rows": rows,
-                "changed": batch.tally.changed,
+                "changed": batch.counters.changed,
                 "failed": len(batch.failed),
                 "seconds": batch.seconds,
             }

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from backfill_dagster.database import keys
-from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.windows import Window
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.state import failures
 
 MOST_KEYS = 500

@@ -11,19 +11,19 @@ from functools import partial
 
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.database import faults
-from backfill_dagster.database.collection import Collection
-from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.windows import Windows, windows_for
-from backfill_dagster.engine.busy import persistently
-from backfill_dagster.engine.heap import frozen_heap
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import Windows, windows_for
+from backfill_dagster.engine.garbage_collection import rare_garbage_collection
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.loop import Loop
 from backfill_dagster.engine.plan import already_running, changed_walk, refuse
 from backfill_dagster.engine.retry_windows import RetryWindows
 from backfill_dagster.engine.start import run_of
 from backfill_dagster.engine.target import read_collection
+from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.engine.worker import Hold, Worker
 from backfill_dagster.errors import BackfillError, InvalidBackfill, Refused
 from backfill_dagster.events import EventKind
@@ -31,7 +31,7 @@ from backfill_dagster.policy import retries
 from backfill_dagster.settings import LaunchSettings
 from backfill_dagster.state import heartbeat
 from backfill_dagster.state.columns import now
-from backfill_dagster.state.lease import Deposed, Lease
+from backfill_dagster.state.lease import Lease, LeaseLost
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.store import StateTransaction
 from backfill_dagster.status import Status, Stop, StopCode, Summary
@@ -79,7 +79,7 @@ def attempt(
             return
         try:
             stop = body(hold)
-        except Deposed:
+        except LeaseLost:
             raise
         except (Exception, BatchTimeout) as error:
             failure = error
@@ -88,7 +88,7 @@ def attempt(
             _release(hold, Stop(StopCode.CTRL_C, reason, launch.actor))
             raise
         else:
-            persistently(database, partial(_release, hold, stop))
+            retry_transient(database, partial(_release, hold, stop))
             return
         _fail(hold, failure)  # outside the handler, so that no driver's message is chained to what is raised
 
@@ -105,8 +105,8 @@ def _loop(hold: Hold, windows: Callable[[Collection], Windows], *, retrying: boo
     with target.database.connect() as connection:
         worker = Worker(hold, connection, collection, windows(collection), retrying=retrying)
         try:
-            with worker.watchdog, frozen_heap():
-                return persistently(target.database, partial(Loop, worker)).run()
+            with worker.watchdog, rare_garbage_collection():
+                return retry_transient(target.database, partial(Loop, worker)).run()
         finally:
             connection.invalidate()  # so that nothing of this worker's session is handed on
 
@@ -188,7 +188,7 @@ def _record_failure(
 ) -> tuple[AttemptFailed | None, bool]:
     """The retry that is allowed, if any, and whether this was the attempt that failed the run."""
     if not hold.lease.release(state.connection):
-        raise Deposed
+        raise LeaseLost
     run, attempts = state.runs.get(hold.run.id), hold.lease.attempts(state.connection)
     run = state.runs.update(run, exceptions=run.exceptions + 1)
     spent = retries.reason_to_give_up(hold.settings, attempts, run.exceptions, run.retry_until, now())

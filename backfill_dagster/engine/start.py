@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from backfill_dagster.advice import NextStep
 from backfill_dagster.backfill import overrides
-from backfill_dagster.database import counting, windows
-from backfill_dagster.database.index_check import index_warning
-from backfill_dagster.database.session import run_hook
+from backfill_dagster.database.reading import counting, windows
+from backfill_dagster.database.reading.index_check import index_warning
+from backfill_dagster.database.writing.session import run_hook
 from backfill_dagster.engine.launch import SLICE_LIMITS, Launch
 from backfill_dagster.engine.plan import LaunchPlan, plan, plan_in
 from backfill_dagster.engine.target import HOOK_LIMITS, Target, refusing_errors, session_on

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
-from backfill_dagster.engine.batch import Committed
+from backfill_dagster.engine.batches.pipeline import Committed
 from backfill_dagster.engine.worker import Worker
 from backfill_dagster.errors import Unreachable
 from backfill_dagster.policy.breaker import Breaker
@@ -26,11 +26,11 @@ class Stopping:
         self._batches = 0
 
     def committed(self, batch: Committed) -> None:
-        self._batches += batch.tally.batches
+        self._batches += batch.counters.batches
         if self._worker.retrying:
             return  # these rows have all failed before, so their failures say nothing about the code
         failed = len(batch.failed)
-        reason = self._breaker.record(batch.tally.processed + failed, failed)
+        reason = self._breaker.record(batch.counters.processed + failed, failed)
         if failed and not reason:
             run = self._worker.run
             with suppress(sa.exc.DBAPIError, Unreachable), self._worker.target.store.reading() as state:

@@ -13,12 +13,12 @@ import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, check_class, overrides
 from backfill_dagster.database import faults
-from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases
-from backfill_dagster.database.dialect import Limits
+from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.health import HealthCheck
-from backfill_dagster.database.sentry import Sentry
-from backfill_dagster.database.session import BatchSession, batch_session, run_hook
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.writing.session import BatchSession, batch_session, run_hook
+from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.errors import InvalidBackfill, InvalidInput, Refused
 from backfill_dagster.events import Event, Subscriber
 from backfill_dagster.params import load, secret_values
@@ -136,11 +136,11 @@ def session_on(
     backfill: Backfill, database: Database, connection: sa.Connection, *, ddl: bool = False
 ) -> Iterator[BatchSession]:
     """Give the backfill a session in the connection's transaction, for a hook outside any batch."""
-    sentry = Sentry(connection, database.dialect)
-    sentry.allow_ddl = ddl
+    guard = StatementGuard(connection, database.dialect)
+    guard.allow_ddl = ddl
     if database.dialect.rolled_back_unseen(connection):
         connection.exec_driver_sql("BEGIN")  # so that a hook that should only read cannot commit a write
-    with batch_session(sentry) as session:
+    with batch_session(guard) as session:
         backfill.session = session
         yield session
 

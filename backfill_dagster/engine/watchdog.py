@@ -12,15 +12,17 @@ from typing import Any, Self
 
 from backfill_dagster.database.connect import Database
 from backfill_dagster.database.faults import BatchTimeout
-from backfill_dagster.database.sentry import Sentry
+from backfill_dagster.database.writing.statement_guard import StatementGuard
 
 TICK = 0.1
 GRACE = 0.5  # for the server's own timeout, or a cancelled statement, to take effect
 
 
 class Watchdog:
-    def __init__(self, database: Database, sentry: Sentry, timeout: float, statement_timeout: float) -> None:
-        self._database, self._sentry = database, sentry
+    def __init__(
+        self, database: Database, guard: StatementGuard, timeout: float, statement_timeout: float
+    ) -> None:
+        self._database, self._guard = database, guard
         self._timeout, self._statement_timeout = timeout, statement_timeout
         self._thread = threading.current_thread()
         # Only a signal wakes a thread that is blocked in a system call, and only the main thread gets them.
@@ -46,7 +48,7 @@ class Watchdog:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        self._driver_connection = self._sentry.connection.connection.dbapi_connection
+        self._driver_connection = self._guard.connection.connection.dbapi_connection
         self._expired, self._deadline = False, time.monotonic() + self._timeout
         try:
             yield
@@ -69,12 +71,12 @@ class Watchdog:
                     self._look(self._deadline)
 
     def _look(self, deadline: float) -> None:
-        now, started = time.monotonic(), self._sentry.statement_started
+        now, started = time.monotonic(), self._guard.statement_started
         first_sign = now > deadline and not self._expired
         # MySQL's own timeout covers only SELECT.
         if started is not None and (first_sign or now > started + self._statement_timeout + GRACE):
             self._expired |= first_sign
-            self._sentry.statement_started = None
+            self._guard.statement_started = None
             self._deadline = max(deadline, now + GRACE)
             with suppress(Exception):
                 self._database.dialect.cancel(self._database.engine, self._driver_connection)

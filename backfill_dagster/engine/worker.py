@@ -11,19 +11,18 @@ import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, EffectBackfill
 from backfill_dagster.database import faults
-from backfill_dagster.database.collection import Collection
-from backfill_dagster.database.dialect import Limits
+from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.sentry import Sentry
-from backfill_dagster.database.windows import Windows
-from backfill_dagster.engine.batches.user_code import UserCode
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import Windows
+from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.watchdog import Watchdog
 from backfill_dagster.settings import LaunchSettings
+from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.failures import Failure
 from backfill_dagster.state.lease import Checkpoint, Lease
 from backfill_dagster.state.runs import Run
-from backfill_dagster.state.tally import Tally
 from backfill_dagster.status import Status
 
 
@@ -57,11 +56,10 @@ class Worker:
             windows,
             retrying,
         )
-        self.user_code = UserCode(self.backfill, collection)
         self.calls_procedures = False
-        self.sentry = Sentry(connection, self.database.dialect, collection)
+        self.guard = StatementGuard(connection, self.database.dialect, collection)
         self.watchdog = Watchdog(
-            self.database, self.sentry, self.settings.timeout, self.settings.statement_timeout
+            self.database, self.guard, self.settings.timeout, self.settings.statement_timeout
         )
         frozen_after = (
             self.settings.timeout + 10
@@ -81,7 +79,7 @@ class Worker:
 
     @contextmanager
     def transaction(self, limits: Limits | None = None) -> Iterator[None]:
-        self.sentry.reset()
+        self.guard.reset()
         self._closed = None
         with self.watchdog.timing(), self.database.transaction(self.connection, limits or self.limits):
             yield
@@ -93,11 +91,17 @@ class Worker:
         return "stopped" if checkpoint.stop_requested and self.run.status == Status.RUNNING else None
 
     def close(
-        self, opened: Checkpoint, tally: Tally, cursor: KeyValue | None, *, finished: bool, **columns: Any
+        self,
+        opened: Checkpoint,
+        counters: Counters,
+        cursor: KeyValue | None,
+        *,
+        finished: bool,
+        **columns: Any,
     ) -> None:
         if not self.retrying:
             columns |= {"finished": finished, "attempts": 1}  # progress starts the count of attempts again
-        self.lease.close(self.connection, opened, tally, cursor, **columns)
+        self.lease.close(self.connection, opened, counters, cursor, **columns)
         self._closed = opened.sequence
 
     def failure(self, identity: KeyValue, error: BaseException, *, in_doubt: bool = False) -> Failure:

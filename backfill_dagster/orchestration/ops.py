@@ -10,7 +10,7 @@ import dagster as dg
 
 from backfill_dagster.advice import Wording
 from backfill_dagster.backfill import Backfill, description
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.execute import stop_run
 from backfill_dagster.engine.finish import finish
 from backfill_dagster.engine.launch import Launch
@@ -95,7 +95,7 @@ def _finish(context: dg.OpExecutionContext, launch: Launch) -> Summary:
     if launch.spec.action is Action.DRY_RUN:
         return _dry_run(context, launch)
     if launch.spec.action is Action.RETRY_FAILED:
-        summary = leftovers.retry_failed(launch)
+        summary = failed_rows.retry_failed(launch)
     else:
         summary = finish(launch)
         if summary.status is Status.RUNNING and not summary.workers:

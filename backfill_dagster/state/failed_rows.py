@@ -19,11 +19,11 @@ from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state.connection import Condition, StateConnection, in_scope
+from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.failures import chunks, label
 from backfill_dagster.state.runs import IS_LATEST, Run, Runs
 from backfill_dagster.state.shards import Shards
 from backfill_dagster.state.tables import failures, runs, shards
-from backfill_dagster.state.tally import Tally
 from backfill_dagster.status import Scope, Status
 
 RowsByRun = list[tuple[Run, dict[KeyValue, int]]]  # each row with its attempts so far, oldest run first
@@ -69,7 +69,7 @@ class FailedRows:
             for r in found
         ]
 
-    def counts(self, scope: Scope, *, shared_ledger: bool) -> Tally:
+    def counts(self, scope: Scope, *, shared_ledger: bool) -> Counters:
         """The length of each list. A run's counter stands in for its failed rows, which may be millions."""
 
         def count(found: Sequence[Run], in_doubt: bool) -> int:
@@ -81,7 +81,9 @@ class FailedRows:
         with_failed = self._runs_with_rows(scope, in_doubt=False)
         failed = sum(self._shards.total(run.id).failed for run in with_failed if not run.abandoned)
         failed += count([run for run in with_failed if run.abandoned], in_doubt=False)
-        return Tally(failed=failed, in_doubt=count(self._runs_with_rows(scope, in_doubt=True), in_doubt=True))
+        return Counters(
+            failed=failed, in_doubt=count(self._runs_with_rows(scope, in_doubt=True), in_doubt=True)
+        )
 
     def of_ended_runs(self, shared_ledgers: Collection[str]) -> dict[Scope, LeftBehind]:
         """For every scope, the listed rows of runs that no launch will continue."""

@@ -12,8 +12,8 @@ from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state.columns import now
+from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.tables import failures
-from backfill_dagster.state.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ def label(identity: KeyValue) -> str:
 
 def record(
     connection: sa.Connection, run_id: str, failed: Sequence[Failure], *, new_attempt: bool = True
-) -> Tally:
+) -> Counters:
     """List these rows, in place of any entries that they have already."""
     if not failed:
-        return Tally()
+        return Counters()
     identities = [failure.identity for failure in failed]
     earlier = _entries(connection, run_id, identities)
     replaced = clear(connection, run_id, list(earlier))
@@ -59,17 +59,17 @@ def record(
     ]
     connection.execute(failures.insert(), rows)
     in_doubt = sum(failure.in_doubt for failure in failed)
-    return replaced + Tally(failed=len(failed) - in_doubt, in_doubt=in_doubt)
+    return replaced + Counters(failed=len(failed) - in_doubt, in_doubt=in_doubt)
 
 
-def clear(connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]) -> Tally:
+def clear(connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]) -> Counters:
     """Drop these rows from the list, where they are on it."""
     removed: list[bool] = []
     for chunk in chunks(list(map(keys.digest, identities))):
         named = sa.and_(failures.c.run_id == run_id, failures.c.key_digest.in_(chunk))
         removed += connection.scalars(sa.select(failures.c.in_doubt).where(named))
         connection.execute(failures.delete().where(named))
-    return Tally(failed=-removed.count(False), in_doubt=-removed.count(True))
+    return Counters(failed=-removed.count(False), in_doubt=-removed.count(True))
 
 
 def attempts_of(

@@ -12,12 +12,12 @@ from backfill_dagster.database.faults import TransactionLost
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.errors import Refused
 from backfill_dagster.state import heartbeat
+from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.shards import UNHELD, Shard
 from backfill_dagster.state.tables import runs, shards
-from backfill_dagster.state.tally import Tally
 
 
-class Deposed(Refused):
+class LeaseLost(Refused):
     """Another worker has taken the shard."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Lease:
         self._close = (
             shards.update()
             .where(self._ours, shards.c.sequence == sa.bindparam("opened"))
-            .values({name: shards.c[name] + sa.bindparam(f"add_{name}") for name in vars(Tally())})
+            .values({name: shards.c[name] + sa.bindparam(f"add_{name}") for name in vars(Counters())})
         )
 
     @classmethod
@@ -72,7 +72,7 @@ class Lease:
             connection.execute(self._open)
             row = connection.execute(self._read).first()
         if row is None:
-            raise Deposed
+            raise LeaseLost
         cursor, finished, sequence, performing, request = row
         return Checkpoint(cursor and keys.decode(cursor), finished, sequence, performing, request is not None)
 
@@ -80,14 +80,14 @@ class Lease:
         self,
         connection: sa.Connection,
         opened: Checkpoint,
-        tally: Tally,
+        counters: Counters,
         cursor: KeyValue | None,
         **columns: Any,
     ) -> None:
         """Move the cursor and counters, provided that this is still the transaction that `open` began."""
         values = {
             "opened": opened.sequence,
-            **{f"add_{name}": n for name, n in vars(tally).items()},
+            **{f"add_{name}": n for name, n in vars(counters).items()},
             **columns,
         }
         if cursor is not None:

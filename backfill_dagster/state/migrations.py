@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import Database
-from backfill_dagster.database.dialect import Dialect
+from backfill_dagster.database.dialects.base import Dialect
 from backfill_dagster.errors import Refused
 from backfill_dagster.state.tables import schema_version
 

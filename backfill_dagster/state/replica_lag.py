@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import Database
-from backfill_dagster.database.dialect import Limits
+from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.errors import BackfillError, Unreachable
 from backfill_dagster.state.tables import shards
 

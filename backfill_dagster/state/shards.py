@@ -12,8 +12,8 @@ from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.state import heartbeat
 from backfill_dagster.state.connection import Condition, StateConnection, in_scope
+from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.tables import heartbeats, runs, shards
-from backfill_dagster.state.tally import Tally
 from backfill_dagster.status import Scope
 
 UNHELD = dict.fromkeys(["worker", "worker_name", "performing", "rows_per_second", "lag_seconds", "throttle"])
@@ -34,7 +34,7 @@ class Shard:
     worker_name: str | None
     attempts: int
     performing: str | None
-    counters: Tally
+    counters: Counters
     rows_per_second: float | None
     lag_seconds: float | None
     throttle: str | None
@@ -65,20 +65,20 @@ class Shards:
     def live(self, scope: Scope) -> list[Shard]:
         return [shard for shard in self.held(scope) if shard.alive]
 
-    def total(self, run_id: str) -> Tally:
-        return sum((shard.counters for shard in self.of_run(run_id)), Tally())
+    def total(self, run_id: str) -> Counters:
+        return sum((shard.counters for shard in self.of_run(run_id)), Counters())
 
     def create(self, run_id: str, ends: Sequence[KeyValue | None]) -> None:
         """One shard for each of `ends`. An empty table has the single end None."""
         bounds = [None, *(end and keys.encode(end) for end in ends)]
-        blank = {"run_id": run_id, "epoch": 0, "sequence": 0, "attempts": 0, **vars(Tally())}
+        blank = {"run_id": run_id, "epoch": 0, "sequence": 0, "attempts": 0, **vars(Counters())}
         rows = [
             {**blank, "shard": i, "cursor_key": bounds[i], "last_key": bounds[i + 1], "finished": end is None}
             for i, end in enumerate(ends)
         ]
         self._state.write(shards.insert(), rows)
 
-    def adjust(self, run_id: str, difference: Tally) -> None:
+    def adjust(self, run_id: str, difference: Counters) -> None:
         """Move the counters outside a batch. Only their sum has a meaning, so any shard will do."""
         moved = {name: shards.c[name] + value for name, value in vars(difference).items()}
         self._state.write(shards.update().where(shards.c.run_id == run_id, shards.c.shard == 0).values(moved))
@@ -97,7 +97,7 @@ class Shards:
 
     def _shard(self, row: sa.Row[Any]) -> Shard:
         columns = row._asdict()
-        counters = Tally(**{name: columns.pop(name) for name in vars(Tally())})
+        counters = Counters(**{name: columns.pop(name) for name in vars(Counters())})
         alive = heartbeat.is_alive(self._state.database, row.worker, columns.pop("seconds_left"))
         return Shard(**columns, counters=counters, alive=alive)
 

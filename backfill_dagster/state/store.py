@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.advice import Advice
 from backfill_dagster.database.connect import STATE_LIMITS, Database
-from backfill_dagster.database.dialect import Limits
+from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.state import migrations, tables
 from backfill_dagster.state.connection import StateConnection

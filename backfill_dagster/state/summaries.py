@@ -10,10 +10,10 @@ import sqlalchemy as sa
 
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.connection import Condition, StateConnection, in_scope
+from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.runs import IS_LATEST, Run, Runs
 from backfill_dagster.state.shards import Shard, Shards
 from backfill_dagster.state.tables import parameters, runs
-from backfill_dagster.state.tally import Tally
 from backfill_dagster.status import Scope, Status, Stop, Summary
 
 HANDOVER = timedelta(seconds=60)  # allowed between one step of a launch and the next
@@ -61,18 +61,18 @@ class Summaries:
 
 def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
     live = [shard for shard in parts if shard.alive]
-    being_performed = Tally(in_doubt=-sum(shard.performing is not None for shard in live))
-    tally = sum((shard.counters for shard in parts), being_performed)
+    being_performed = Counters(in_doubt=-sum(shard.performing is not None for shard in live))
+    counters = sum((shard.counters for shard in parts), being_performed)
     status, stop = _status(run, parts, live)
-    handled, rate = tally.tried + tally.skipped, sum(shard.rows_per_second or 0 for shard in live)
+    handled, rate = counters.tried + counters.skipped, sum(shard.rows_per_second or 0 for shard in live)
     percent = 100.0 if status is Status.COMPLETED else min(99.9, 100 * handled / max(run.total, 1))
     return Summary(
-        **vars(tally),
+        **vars(counters),
         name=run.name,
         tenant=run.tenant or None,
         run_id=run.id,
         status=status,
-        done=status is Status.COMPLETED and run.verified and not tally.left_over,
+        done=status is Status.COMPLETED and run.verified and not counters.left_over,
         total=run.total,
         total_is_estimate=run.total_is_estimate,
         percent=round(percent, 1),

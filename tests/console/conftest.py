@@ -11,7 +11,7 @@ from starlette.routing import Mount
 from backfill_dagster import DatabaseResource, build_definitions
 from backfill_dagster.console import Person, create_console
 from backfill_dagster.dry_run import dry_run
-from backfill_dagster.engine import leftovers
+from backfill_dagster.engine import failed_rows
 from backfill_dagster.engine.execute import execute
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.spec import LaunchSpec
@@ -47,7 +47,9 @@ class Console:
 
     def carry_out(self, **settings):
         [request] = [request for request in self.requests() if not request.closed_at]
-        action = {"run": execute, "dry_run": dry_run, "retry_failed": leftovers.retry_failed}[request.action]
+        action = {"run": execute, "dry_run": dry_run, "retry_failed": failed_rows.retry_failed}[
+            request.action
+        ]
         with target_of(self._classes[request.name], self._url, request.tenant or None) as target:
             spec = LaunchSpec(request.params, request.settings | settings)
             return action(Launch(target, spec, request.requested_by, request_id=request.id))

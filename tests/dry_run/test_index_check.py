@@ -2,8 +2,8 @@ import pytest
 
 from backfill_dagster import BatchBackfill, run_backfill
 from backfill_dagster.database.connect import dialect_for
-from backfill_dagster.database.dialect import Dialect
-from backfill_dagster.database.mysql import MySQL
+from backfill_dagster.database.dialects.base import Dialect
+from backfill_dagster.database.dialects.mysql import MySQL
 from tests.dry_run.helpers import backfill, dry
 from tests.support.items import Item
 

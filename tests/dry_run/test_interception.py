@@ -22,7 +22,7 @@ import pytest
 import requests
 import sqlalchemy as sa
 
-from backfill_dagster.dry_run.interception import Blocked, BlockedCall, intercept, unwatched
+from backfill_dagster.dry_run.interception import Blocked, BlockedCall, intercept, unintercepted
 from backfill_dagster.dry_run.interception.statements import is_harmless
 from tests.dry_run import escapes as ways
 from tests.dry_run.listeners import HOST, wait_until
@@ -176,7 +176,7 @@ def test_a_shared_worker_is_guarded_only_for_the_handlers_items(at):
     (case,) = [case for case in ways.CASES if case.name == "queue_worker_started_earlier"]
     with case.open(at) as send, intercept(grace_seconds=PATIENT) as escapes:
         send(during)
-        with unwatched():
+        with unintercepted():
             send(other)
             wait_until(lambda: at.saw(other))
     assert not at.saw(during)

@@ -72,7 +72,7 @@ def test_a_batch_gives_way_to_an_application_that_holds_a_parent_and_wants_the_r
 
 
 def test_a_lone_update_counts_what_the_holder_of_its_row_added(server_url, table, monkeypatch):
-    monkeypatch.setattr("backfill_dagster.database.postgresql.PostgreSQL.short_lock_wait", 30)
+    monkeypatch.setattr("backfill_dagster.database.dialects.postgresql.PostgreSQL.short_lock_wait", 30)
     table.fill(3)
     table.execute(notes.insert(), [{"item_id": 2}] * 4)
     count = sa.select(sa.func.count()).where(notes.c.item_id == items.c.id).scalar_subquery()

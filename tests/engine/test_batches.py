@@ -2,7 +2,7 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import BatchBackfill, Refused, run_backfill
-from backfill_dagster.engine import leftovers
+from backfill_dagster.engine import failed_rows
 from tests.support.items import BumpBatches, Item, Note, ask, items, notes, statements
 
 
@@ -74,7 +74,7 @@ def test_a_failing_batch_is_narrowed_to_its_bad_rows(fails_in, url, table):
     summary = run_backfill(Picky, url, raise_on_error=False)
     assert (summary.status, summary.processed, summary.failed) == ("completed", 57, 3)
     assert table.column().count(1) == 57
-    assert {row.key for row in ask(leftovers.listed_rows, Picky, url, in_doubt=False)} == {"3", "4", "60"}
+    assert {row.key for row in ask(failed_rows.listed_rows, Picky, url, in_doubt=False)} == {"3", "4", "60"}
 
 
 def test_a_handler_never_sees_an_empty_batch(url, table):

@@ -3,7 +3,7 @@ import sqlalchemy as sa
 from aiosmtpd.controller import Controller
 
 from backfill_dagster import EffectBackfill, NotPerformed, Status, StopCode, run_backfill
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import Launch
 from tests.engine.trapped import IdempotentMail, Mail
 from tests.support import engine_for
@@ -36,11 +36,11 @@ def run(cls, url, **settings):
 
 
 def doubts(cls, url):
-    return [row.key for row in ask(leftovers.listed_rows, cls, url, in_doubt=True)]
+    return [row.key for row in ask(failed_rows.listed_rows, cls, url, in_doubt=True)]
 
 
 def retry(cls, url):
-    return ask(lambda target: leftovers.retry_failed(Launch(target)), cls, url)
+    return ask(lambda target: failed_rows.retry_failed(Launch(target)), cls, url)
 
 
 class Effect(EffectBackfill):
@@ -98,8 +98,8 @@ def test_a_person_confirms_or_releases_rows_in_doubt(url, table):
     summary = run(cls, url)
     assert (summary.processed, summary.failed, summary.in_doubt, doubts(cls, url)) == (1, 1, 2, ["1", "2"])
     assert retry(cls, url).in_doubt == 2
-    assert ask(leftovers.confirm_doubts, cls, url, "ada", ["1"]) == 1
-    assert ask(leftovers.release_doubts, cls, url, "ada") == 1
+    assert ask(failed_rows.confirm_doubts, cls, url, "ada", ["1"]) == 1
+    assert ask(failed_rows.release_doubts, cls, url, "ada") == 1
     summary = retry(cls, url)
     assert (summary.done, summary.processed, cls.sent) == (True, 4, [1, 2, 3, 4, 3, 2])
     ask(lambda target: control.prune([target], hours=0), cls, url)
@@ -149,7 +149,7 @@ def test_an_effect_whose_change_cannot_be_saved_is_in_doubt(url, table):
     table.fill(2, n=lambda i: 999 * (i == 1))
     cls = Effect.doing()
     assert run(cls, url).processed == 1
-    [row] = ask(leftovers.listed_rows, cls, url, in_doubt=True)
+    [row] = ask(failed_rows.listed_rows, cls, url, in_doubt=True)
     assert "was performed, but its changes were not saved" in row.error
 
 
@@ -197,5 +197,5 @@ def test_a_column_that_the_application_changed_meanwhile_is_not_overwritten(also
     cls = Effect.doing(action)
     assert run(cls, url).processed == 1
     assert table.column("doc") == [{"theme": "dark"}, {"sent": True}]
-    [row] = ask(leftovers.listed_rows, cls, url, in_doubt=True)
+    [row] = ask(failed_rows.listed_rows, cls, url, in_doubt=True)
     assert "the application changed `doc` meanwhile" in row.error

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import BackfillError, EventKind, Refused, Status, StopCode, run_backfill
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.spec import LaunchSpec
 from backfill_dagster.state import tables
@@ -34,7 +34,7 @@ def run(cls, url, **settings):
 
 def retry(cls, url, keys=(), limit=None):
     spec = LaunchSpec(retry_failed=True, retry_keys=keys, retry_limit=limit)
-    return ask(lambda target: leftovers.retry_failed(Launch(target, spec)), cls, url)
+    return ask(lambda target: failed_rows.retry_failed(Launch(target, spec)), cls, url)
 
 
 @pytest.mark.parametrize("base", BUMPS)
@@ -55,10 +55,10 @@ def test_failed_rows_are_retried_resolved_or_forgotten_with_exact_counters(base,
         retry(Named, url, ["7"])
     summary = retry(Named, url)
     assert (summary.processed, summary.failed, summary.done) == (17, 1, False)
-    [row] = ask(leftovers.listed_rows, Named, url, in_doubt=False)
+    [row] = ask(failed_rows.listed_rows, Named, url, in_doubt=False)
     assert (row.key, row.attempts, "n_is_small" in row.error, "File" in row.trace) == ("6", 2, True, True)
 
-    assert ask(leftovers.forget_rows, Named, url, "ada") == 1
+    assert ask(failed_rows.forget_rows, Named, url, "ada") == 1
     assert run(Named, url).done
     assert table.column() == [1, 1, 1, 999, 999] + [1] * 14
 
@@ -141,9 +141,9 @@ def test_a_run_out_of_attempts_fails_once_and_keeps_its_cursor(url, table):
     assert "RuntimeError: hook broke (at test_failures.py:" in failed.stop_reason
 
     with target_of(cls, url) as target:
-        assert [summary.run_id for summary in leftovers.failed_runs([target])] == [failed.run_id]
-        leftovers.forget_run(target, "ada", failed.run_id)
-        assert leftovers.failed_runs([target]) == []
+        assert [summary.run_id for summary in failed_rows.failed_runs([target])] == [failed.run_id]
+        failed_rows.forget_run(target, "ada", failed.run_id)
+        assert failed_rows.failed_runs([target]) == []
         assert control.prune([target], hours=0) > 0
     assert run(BumpRows, url).run_id == failed.run_id
     ask(lambda target: control.prune([target], hours=0), cls, url)
@@ -272,7 +272,7 @@ def test_neither_a_secret_nor_a_rows_text_is_stored_or_logged(base, url, table, 
     everything = repr([[list(map(tuple, rows)) for rows in stored], events]) + caplog.text
     traceless = everything.replace('"diagnosis-2"}', "").replace('hunter2@example.com")', "")  # source lines
     assert not [text for text in ("s3cret-value", "hunter2", "diagnosis") if text in traceless]
-    errors = {row.key: row.error for row in ask(leftovers.listed_rows, Private, url, in_doubt=False)}
+    errors = {row.key: row.error for row in ask(failed_rows.listed_rows, Private, url, in_doubt=False)}
     assert "name" in errors["2"]
     assert any(code in errors["2"] for code in ("23502", "1048", "NOTNULL"))
 
@@ -308,5 +308,5 @@ def test_rows_are_forgotten_without_their_runs_secret(url, table, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cret")
     run(Keyed, url, params={"token": "env:TOKEN"})
     monkeypatch.delenv("TOKEN")
-    assert ask(leftovers.forget_rows, Keyed, url, "ada") == 1
+    assert ask(failed_rows.forget_rows, Keyed, url, "ada") == 1
     assert ask(control.status, Keyed, url).done

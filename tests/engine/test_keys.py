@@ -291,7 +291,7 @@ def test_an_unindexed_sparse_filter_is_searched_in_bounded_steps(url, table, mon
         def collection(self):
             return sa.select(items).where(items.c.name == "rare")
 
-    monkeypatch.setattr("backfill_dagster.database.windows.SCAN_ROWS", 100)
+    monkeypatch.setattr("backfill_dagster.database.reading.windows.SCAN_ROWS", 100)
     table.fill(1000, name=lambda i: "rare" if i in {100, 101, 1000} else "common")
     with statements() as seen:
         assert run_backfill(Sparse, url, batch_size=2).processed == 3

@@ -113,7 +113,7 @@ def test_a_large_collection_that_rows_share_is_loaded_once(url, nodes, monkeypat
 
 @pytest.mark.parametrize("step", ["own_column", "change_owner"])
 def test_a_batch_that_runs_out_of_time_commits_the_rows_that_it_reached(step, url, table, monkeypatch):
-    monkeypatch.setattr("backfill_dagster.policy.turns.Turns.hold_seconds", 1e-9)
+    monkeypatch.setattr("backfill_dagster.policy.lock_budget.LockBudget.hold_seconds", 1e-9)
 
     def bump(self, item):
         item.n += 1

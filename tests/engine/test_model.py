@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from backfill_dagster import run_backfill
-from backfill_dagster.engine import leftovers
+from backfill_dagster.engine import failed_rows
 from tests.support.items import BUMPS, BumpBatches, ask, items, notes
 
 NAMES = (f"model_{i}" for i in itertools.count())
@@ -81,4 +81,4 @@ def test_the_database_ends_as_the_model_does(  # noqa: C901
     assert table.column() == [999 * (rows[i][1] == "database") + (i in good) for i in sorted(rows)]
     assert table.noted() == (good if writes_notes else [])
     assert (summary.status, summary.processed, summary.failed) == ("completed", len(good), len(bad))
-    assert sorted(int(row.key) for row in ask(leftovers.listed_rows, Modelled, url, in_doubt=False)) == bad
+    assert sorted(int(row.key) for row in ask(failed_rows.listed_rows, Modelled, url, in_doubt=False)) == bad

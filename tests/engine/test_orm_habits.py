@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from backfill_dagster import BatchBackfill, EffectBackfill, Refused, RowBackfill, run_backfill
-from backfill_dagster.engine import leftovers
+from backfill_dagster.engine import failed_rows
 from tests.support import engine_for
 from tests.support.items import BumpRows, Item, Items, Note, ask, backfill, items, notes
 
@@ -126,7 +126,7 @@ def test_a_batch_takes_values_from_its_join_unless_a_row_has_several(url, table)
     cls = backfill(select, handler, BatchBackfill)
     assert run_backfill(cls, url, raise_on_error=False).processed == 2
     assert (table.column("name"), table.column()) == (["a", "b", "item", "item"], [2, 4, 0, 0])
-    [row] = ask(leftovers.listed_rows, cls, url, in_doubt=False)
+    [row] = ask(failed_rows.listed_rows, cls, url, in_doubt=False)
     assert (row.key, "several matches" in row.error) == ("3", True)
 
 
@@ -210,7 +210,7 @@ def test_a_row_that_cannot_be_loaded_fails_alone_and_is_not_quoted(url, things):
     things.execute("UPDATE things SET colour = 'private' WHERE id = 3")
     cls = backfill(sa.select(Thing), lambda self, thing: None)
     assert run_backfill(cls, url, raise_on_error=False).processed == 4
-    [row] = ask(leftovers.listed_rows, cls, url, in_doubt=False)
+    [row] = ask(failed_rows.listed_rows, cls, url, in_doubt=False)
     assert (row.key, row.error) == ("3", "LookupError: a stored value does not suit its column's type")
 
 

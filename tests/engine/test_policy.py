@@ -4,10 +4,10 @@ import pytest
 
 from backfill_dagster import FreezeWindow
 from backfill_dagster.policy.guards import frozen
+from backfill_dagster.policy.lock_budget import LockBudget
 from backfill_dagster.policy.retries import busy_delay
 from backfill_dagster.policy.sizing import Sizer
 from backfill_dagster.policy.throttle import Reading, Throttle
-from backfill_dagster.policy.turns import Turns
 from backfill_dagster.settings import ThrottleSettings
 
 
@@ -24,7 +24,9 @@ def test_the_size_settles_at_50_ms(per_row):
 
 
 def test_latency_does_not_drive_the_size_to_its_floor():
-    assert tuned(lambda rows: 4 * 0.02 + rows * 1e-5, Turns(0.02, single_writer=False).hold_seconds) > 5000
+    assert (
+        tuned(lambda rows: 4 * 0.02 + rows * 1e-5, LockBudget(0.02, single_writer=False).hold_seconds) > 5000
+    )
 
 
 def test_a_sparse_stretch_does_not_inflate_the_size():
@@ -86,7 +88,7 @@ def test_a_busy_database_gets_three_doubling_retries():
 
 
 def test_sqlite_is_left_to_other_writers():
-    turns = Turns(0, single_writer=True)
+    turns = LockBudget(0, single_writer=True)
     assert [turns.gap_after(held, 1, now=0) for held in (0.05, 0.05, 0.5)] == [0, 0.028, 0.105]
     assert [turns.gap_after(held, 2, now=2) for held in (0.01, 0.01)] == [0.012, 0.028]
     assert turns.hold_seconds == 0.009
@@ -94,7 +96,7 @@ def test_sqlite_is_left_to_other_writers():
 
 
 def test_a_slow_commit_does_not_drive_the_size_to_its_floor():
-    turns = Turns(0, single_writer=False)
+    turns = LockBudget(0, single_writer=False)
     turns.commit_took(0.08)
     assert tuned(lambda rows: 0.08 + rows * 1e-5, turns.hold_seconds) > 5000
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from backfill_dagster import BackfillError, Refused, RowBackfill, Status, run_backfill
-from backfill_dagster.engine import leftovers
+from backfill_dagster.engine import failed_rows
 from tests.support.items import BUMPS, BumpObjects, BumpRows, Item, Note, ask, items, notes, statements
 
 ROW_KINDS = [BumpObjects, BumpRows]
@@ -19,7 +19,7 @@ def run(cls, url, **settings):
 
 
 def failed_keys(cls, url):
-    return sorted(int(row.key) for row in ask(leftovers.listed_rows, cls, url, in_doubt=False))
+    return sorted(int(row.key) for row in ask(failed_rows.listed_rows, cls, url, in_doubt=False))
 
 
 @pytest.mark.parametrize("cls", BUMPS)

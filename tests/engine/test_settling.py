@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from backfill_dagster import EffectBackfill, NotPerformed, Refused, run_backfill
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import Launch
 from tests.support import engine_for
 from tests.support.items import ask, items
@@ -32,14 +32,14 @@ def run(cls, url, **settings):
 
 
 def listed(cls, url, *, in_doubt):
-    keys = sorted(row.key for row in ask(leftovers.listed_rows, cls, url, in_doubt=in_doubt))
-    counts = ask(leftovers.counts, cls, url)
+    keys = sorted(row.key for row in ask(failed_rows.listed_rows, cls, url, in_doubt=in_doubt))
+    counts = ask(failed_rows.counts, cls, url)
     assert (counts.in_doubt if in_doubt else counts.failed) == len(keys)
     return keys
 
 
 def retry(cls, url):
-    return ask(lambda target: leftovers.retry_failed(Launch(target)), cls, url)
+    return ask(lambda target: failed_rows.retry_failed(Launch(target)), cls, url)
 
 
 def cancelled_with_a_released_row(url, table):
@@ -47,7 +47,7 @@ def cancelled_with_a_released_row(url, table):
     cls = sender()
     run(cls, url, batch_size=1, max_batches=1)
     ask(control.cancel, cls, url, "ada")
-    assert ask(leftovers.release_doubts, cls, url, "ada") == 1
+    assert ask(failed_rows.release_doubts, cls, url, "ada") == 1
     return cls
 
 
@@ -86,8 +86,8 @@ def test_a_row_in_doubt_has_one_entry_after_a_fresh_run(url, table):
     cls.error = None
     assert run(cls, url, fresh=True).in_doubt == 1
     assert listed(cls, url, in_doubt=True) == ["1"]
-    assert "no answer" in ask(leftovers.listed_rows, cls, url, in_doubt=True)[0].error
-    ask(leftovers.release_doubts, cls, url, "ada", ["1"])
+    assert "no answer" in ask(failed_rows.listed_rows, cls, url, in_doubt=True)[0].error
+    ask(failed_rows.release_doubts, cls, url, "ada", ["1"])
     assert (listed(cls, url, in_doubt=True), listed(cls, url, in_doubt=False)) == ([], ["1"])
     assert retry(cls, url).done
     assert (cls.sent, listed(cls, url, in_doubt=False)) == ([(1,)], [])
@@ -108,7 +108,7 @@ def test_runs_with_a_ledger_each_owe_an_effect_each(url, table):
     run(cls, url)
     run(cls, url, fresh=True)
     assert listed(cls, url, in_doubt=True) == ["1", "1"]
-    ask(leftovers.release_doubts, cls, url, "ada")
+    ask(failed_rows.release_doubts, cls, url, "ada")
     assert listed(cls, url, in_doubt=False) == ["1", "1"]
 
 
@@ -121,13 +121,13 @@ def test_keys_that_print_alike_are_settled_one_by_one(url, engine):
     cls = sender(walked=pairs)
     run(cls, url)
     with pytest.raises(Refused, match='Name one: "a,b",c or a,"b,c"'):
-        ask(leftovers.release_doubts, cls, url, "ada", ["a,b,c"])
+        ask(failed_rows.release_doubts, cls, url, "ada", ["a,b,c"])
     assert listed(cls, url, in_doubt=True) == ['"a,b",c', 'a,"b,c"']
-    assert ask(leftovers.release_doubts, cls, url, "ada", ['"a,b",c']) == 1
+    assert ask(failed_rows.release_doubts, cls, url, "ada", ['"a,b",c']) == 1
     cls.error = None
     retry(cls, url)
     assert (cls.sent, listed(cls, url, in_doubt=True)) == ([("a,b", "c")], ['a,"b,c"'])
-    assert ask(leftovers.confirm_doubts, cls, url, "ada", ["a,b,c"]) == 1
+    assert ask(failed_rows.confirm_doubts, cls, url, "ada", ["a,b,c"]) == 1
 
 
 def test_keys_that_differ_only_in_what_is_masked_get_names_of_their_own(sqlite_url):
@@ -139,5 +139,5 @@ def test_keys_that_differ_only_in_what_is_masked_get_names_of_their_own(sqlite_u
     run(cls, sqlite_url)
     first, second = listed(cls, sqlite_url, in_doubt=True)
     assert first != second
-    assert ask(leftovers.confirm_doubts, cls, sqlite_url, "ada", [first]) == 1
+    assert ask(failed_rows.confirm_doubts, cls, sqlite_url, "ada", [first]) == 1
     assert len(listed(cls, sqlite_url, in_doubt=True)) == 1

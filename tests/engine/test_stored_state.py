@@ -15,7 +15,7 @@ from alembic.operations import Operations
 
 from backfill_dagster import EffectBackfill, Ids, Refused, require_done, run_backfill
 from backfill_dagster.database import keys
-from backfill_dagster.engine import control, leftovers
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.state.versions import v1
 from tests.engine.released_state import ROWS, Count, Letters, Recalled, restore
@@ -67,8 +67,8 @@ def test_a_version_1_run_opens_and_finishes(url, engine, table):
         run_backfill(Receipts, url, params={"ids": "6 5 4 3 2 1"})
 
     run_backfill(Receipts, url, resume=True, raise_on_error=False)
-    ask(leftovers.confirm_doubts, Receipts, url, "ada", ["3"])
-    summary = ask(lambda target: leftovers.retry_failed(Launch(target)), Receipts, url)
+    ask(failed_rows.confirm_doubts, Receipts, url, "ada", ["3"])
+    summary = ask(lambda target: failed_rows.retry_failed(Launch(target)), Receipts, url)
     assert (summary.run_id, summary.done, summary.processed) == (stored.run_id, True, 6)
     assert run_backfill(Receipts, url, params={"ids": [1, 3, 7]}).skipped == 2
     assert (list(Receipts.sent), table.column()) == ([5, 6, 2, 7], [1, 1, 0, 1, 1, 1, 1])
@@ -76,11 +76,11 @@ def test_a_version_1_run_opens_and_finishes(url, engine, table):
 
 
 def keys_of(cls, url, *, in_doubt):
-    return [row.key for row in ask(leftovers.listed_rows, cls, url, in_doubt=in_doubt)]
+    return [row.key for row in ask(failed_rows.listed_rows, cls, url, in_doubt=in_doubt)]
 
 
 def retry(cls, url):
-    return ask(lambda target: leftovers.retry_failed(Launch(target)), cls, url)
+    return ask(lambda target: failed_rows.retry_failed(Launch(target)), cls, url)
 
 
 def test_released_state_is_read_without_being_changed(url, engine, table):
@@ -89,7 +89,7 @@ def test_released_state_is_read_without_being_changed(url, engine, table):
     assert (stored.status, stored.processed, stored.params) == ("paused", 2, {"greeting": "ahoy"})
     assert "kim is queued" in stored.queued
     assert [keys_of(Letters, url, in_doubt=kind) for kind in (False, True)] == [["2"], ["3"]]
-    assert ask(leftovers.counts, Letters, url).left_over == 2
+    assert ask(failed_rows.counts, Letters, url).left_over == 2
     assert keys_of(Recalled, url, in_doubt=False) == []
     assert "is paused after 2 rows" in run_backfill(Letters, url, resume=True, dry_run=True).dry_run.launch
     with engine.connect() as connection, pytest.raises(Refused, match="letters is paused"):
@@ -106,7 +106,7 @@ def test_released_state_is_continued_to_the_end(url, engine, table, monkeypatch)
         [request] = location.tick().run_requests
         location.launch(request)
         assert not location.tick().run_requests
-    assert ask(leftovers.confirm_doubts, Letters, url, "ada", ["3"]) == 1
+    assert ask(failed_rows.confirm_doubts, Letters, url, "ada", ["3"]) == 1
     assert (retry(Letters, url).run_id, ask(control.status, Letters, url).done) == (runs[Letters], True)
     assert run_backfill(Letters, url, fresh=True).skipped == ROWS
     assert list(Letters.sent) == [5, 6, 7, 8, 2]

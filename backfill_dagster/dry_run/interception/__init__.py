@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from . import databases, files, mail, processes, remote_calls, sockets, threads, web
 from .hooks import Installation
-from .interceptor import Blocked, BlockedCall, Interceptor, block, intercepting, owning, unwatched
+from .interceptor import Blocked, BlockedCall, Interceptor, block, intercepting, owning, unintercepted
 
-__all__ = ["Blocked", "BlockedCall", "block", "intercept", "owning", "unwatched"]
+__all__ = ["Blocked", "BlockedCall", "block", "intercept", "owning", "unintercepted"]
 
 _installation = Installation(
     hook

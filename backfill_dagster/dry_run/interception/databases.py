@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .hooks import Hook, Patch
-from .interceptor import Interceptor, let_through, unwatched
+from .interceptor import Interceptor, let_through, unintercepted
 from .statements import is_harmless, verb
 
 _MYSQL_QUERY = 3
@@ -31,7 +31,7 @@ class _Driver:
             return
         if is_harmless(text):
             return
-        with unwatched():
+        with unintercepted():
             database = self.database(connection)
         if database is not None or "attach" in text.lower() or "vacuum" in text.lower():
             interceptor.block("database", f"{verb(text)} on {self.name} {database or ':memory:'}")
@@ -88,7 +88,7 @@ def _mysql_connect(
 
 
 async def _let_through_async(_interceptor: Interceptor, original: Callable[..., Any], /, *args: Any) -> Any:
-    with unwatched():
+    with unintercepted():
         return await original(*args)
 
 

@@ -37,7 +37,7 @@ class Blocked(BackfillError):
             f"The dry run stopped a side effect ({call.kind}: {call.target}). "
             "Work that cannot be rolled back belongs in an EffectBackfill."
         )
-        self.escape = call
+        self.call = call
 
 
 class Interceptor:
@@ -88,7 +88,7 @@ def intercepting(interceptor: Interceptor | None) -> Iterator[None]:
         active.reset(token)
 
 
-def unwatched() -> AbstractContextManager[None]:
+def unintercepted() -> AbstractContextManager[None]:
     """Let our own work through from inside a guarded block."""
     return intercepting(None)
 
@@ -111,7 +111,7 @@ def block(kind: Kind, target: str) -> NoReturn:
 
 
 def let_through(_interceptor: Interceptor, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with unwatched():
+    with unintercepted():
         return original(*args, **kwargs)
 
 

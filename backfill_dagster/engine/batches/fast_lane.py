@@ -20,15 +20,15 @@ from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database import faults
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.changes import RowCaller
-from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.prefetch import Prefetcher
-from backfill_dagster.database.session import BatchSession
+from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.statements import Statement
-from backfill_dagster.database.values import IMMUTABLE
-from backfill_dagster.database.windows import Window
-from backfill_dagster.database.writeback import Write, Writer
+from backfill_dagster.database.writing.bulk_update import Write, Writer
+from backfill_dagster.database.writing.changes import RowCaller
+from backfill_dagster.database.writing.prefetch import Prefetcher
+from backfill_dagster.database.writing.session import BatchSession
+from backfill_dagster.database.writing.values import IMMUTABLE
 from backfill_dagster.engine.batches import outcome
 from backfill_dagster.engine.batches.independence import Independence, NotIndependent, copied
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed, fit_in_memory
@@ -53,7 +53,11 @@ class FastLane:
         self, caller: RowCaller, rules: Independence, writer: Writer, session: BatchSession, window: Window
     ) -> None:
         self._caller, self._rules, self._writer = caller, rules, writer
-        self._session, self._sentry, self._connection = session, session.sentry, session.sentry.connection
+        self._session, self._guard, self._connection = (
+            session,
+            session.guard,
+            session.guard.connection,
+        )
         self._window, self._collection = window, window.collection
         self._prefetcher = Prefetcher(session, self._collection, outcome.BATCH_BYTES)
         self._outcome = Outcome()
@@ -84,7 +88,7 @@ class FastLane:
             self._end_early(list(rows))
             self._write()
         except NotIndependent:
-            self._sentry.interruption = self._sentry.error = None
+            self._guard.interruption = self._guard.error = None
             if self._loaded:
                 self._connection.exec_driver_sql(f"ROLLBACK TO {_SAVEPOINT}")
             raise
@@ -100,13 +104,18 @@ class FastLane:
             raise WindowFailed(error) from None  # A stored value does not suit its type.
         self._rows = list(rows.values())
         self._prefetcher.leave_out(self._rows)
-        with self._sentry.watch(on=False):
+        with self._guard.watch(on=False):
             self._connection.exec_driver_sql(_SAVEPOINT)
         self._loaded = True
         return rows
 
     def _handle(self, rows: dict[KeyValue, Any], deadline: float) -> None:
-        session, sentry, prefetcher, call = self._session, self._sentry, self._prefetcher, self._caller.call
+        session, guard, prefetcher, call = (
+            self._session,
+            self._guard,
+            self._prefetcher,
+            self._caller.call,
+        )
         take = self._take_object if self._collection.selects_objects else self._take_values
         for identity, row in rows.items():
             was_full = prefetcher.is_full and prefetcher.loaded
@@ -122,8 +131,8 @@ class FastLane:
                     self._writes.append((identity, values))
                 if values or inserts:
                     self._changed.add(identity)
-            if sentry.interruption or sentry.error:
-                sentry.raise_if_not_the_rows_fault()
+            if guard.interruption or guard.error:
+                guard.raise_if_not_the_rows_fault()
                 raise NotIndependent(None)
             if compat.has_changed_objects(session):
                 raise NotIndependent("the handler changes another object")
@@ -148,7 +157,7 @@ class FastLane:
         return values
 
     def _take_additions(self) -> bool:
-        with self._sentry.watch(on=False):
+        with self._guard.watch(on=False):
             found = [
                 (s.mapper.local_table, self._rules.take_addition(self._connection, s)) for s in self._added
             ]
@@ -182,19 +191,19 @@ class FastLane:
             sa.event.listen(session, event, listener)
         traps = {name: partial(self._leave, f"the handler calls `session.{name}`") for name in _OTHER_METHODS}
         vars(session).update(traps)
-        session.autoflush, session.on_lookup, self._sentry.on_statement = False, self._on_lookup, self._on_sql
+        session.autoflush, session.on_lookup, self._guard.on_statement = False, self._on_lookup, self._on_sql
         try:
-            with self._sentry.watch():
+            with self._guard.watch():
                 yield
         finally:
-            session.on_lookup = session.on_load = self._sentry.on_statement = None
+            session.on_lookup = session.on_load = self._guard.on_statement = None
             for name in traps:
                 delattr(session, name)
             for event, listener in listeners.items():
                 sa.event.remove(session, event, listener)
 
     def _leave(self, reason: str | None, *_: object, **__: object) -> NoReturn:
-        raise self._sentry.interrupt(NotIndependent(reason))
+        raise self._guard.interrupt(NotIndependent(reason))
 
     def _on_execute(self, execution: orm.ORMExecuteState) -> None:
         prefetcher = self._prefetcher
@@ -338,9 +347,9 @@ class FastLane:
 
     def _save(self, settled: int) -> None:
         if limit := self._collection.dialect.savepoint_limit:
-            if self._sentry.savepoints >= limit:
+            if self._guard.savepoints >= limit:
                 raise faults.TooMany(min(max(settled, limit / 4), self._turn) * 0.6)
-            self._outcome.load = max(self._outcome.load, self._sentry.savepoints / (limit * 0.6))
+            self._outcome.load = max(self._outcome.load, self._guard.savepoints / (limit * 0.6))
         self._connection.exec_driver_sql(_SAVEPOINT)  # The commit releases them all.
 
     def _roll_back(self, error: BaseException) -> None:
@@ -348,9 +357,9 @@ class FastLane:
             self._connection.exec_driver_sql(f"ROLLBACK TO {_SAVEPOINT}")
         except Exception:
             raise WindowFailed(error) from None  # The error took the whole transaction with it.
-        self._sentry.error = None
+        self._guard.error = None
 
     def _raise_unless_row_fault(self, error: BaseException) -> None:
-        self._sentry.raise_if_not_the_rows_fault()
+        self._guard.raise_if_not_the_rows_fault()
         if faults.classify(self._collection.dialect, error) is not Fault.ROW:
             raise error

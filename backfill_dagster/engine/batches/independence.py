@@ -17,10 +17,10 @@ from sqlalchemy import orm
 
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.catalog import Catalog, columns_named
-from backfill_dagster.database.collection import Collection
 from backfill_dagster.database.faults import Interruption
+from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.statements import Statement
-from backfill_dagster.database.values import IMMUTABLE, is_expression
+from backfill_dagster.database.writing.values import IMMUTABLE, is_expression
 
 
 class NotIndependent(Interruption):

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.windows import Window
+from backfill_dagster.database.reading.windows import Window
 
 BATCH_BYTES = 16_000_000  # A batch is held in memory a few times over.
 

@@ -17,14 +17,14 @@ from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database import faults
 from backfill_dagster.database.catalog import Catalog
-from backfill_dagster.database.changes import RowCaller
-from backfill_dagster.database.collection import Collection
-from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.session import BatchSession, run_hook
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.statements import Statement
-from backfill_dagster.database.windows import Window
-from backfill_dagster.database.writeback import Writer
+from backfill_dagster.database.writing.bulk_update import Writer
+from backfill_dagster.database.writing.changes import RowCaller
+from backfill_dagster.database.writing.session import BatchSession, run_hook
 from backfill_dagster.engine.batches.fast_lane import FastLane
 from backfill_dagster.engine.batches.independence import Independence, NotIndependent
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
@@ -44,7 +44,7 @@ class RowHandler:
 
     def handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
         """The window may end early, once `seconds` have passed."""
-        deadline, connection = time.monotonic() + seconds, session.sentry.connection
+        deadline, connection = time.monotonic() + seconds, session.guard.connection
         if self._independence is None:
             self._caller = RowCaller(self._process, self._collection, connection.dialect)
             self._independence = Independence(connection, self._collection, self._catalog)
@@ -79,7 +79,11 @@ class PlainLane:
         self, caller: RowCaller, catalog: Catalog, writer: Writer, session: BatchSession, window: Window
     ) -> None:
         self._caller, self._catalog, self._writer = caller, catalog, writer
-        self._session, self._sentry, self._connection = session, session.sentry, session.sentry.connection
+        self._session, self._guard, self._connection = (
+            session,
+            session.guard,
+            session.guard.connection,
+        )
         self._window, self._collection = window, window.collection
         self._load = window.loader_of_stretches()
         self._passed: list[_Passed] = []
@@ -93,12 +97,12 @@ class PlainLane:
                 "The collection's filter is random, so it gives another answer each time that a row is "
                 "checked. Sample by the key instead, such as `User.id % 10 == 0`."
             )
-        self._savepoint, self._sentry.on_statement = self._connection.begin_nested(), self._on_statement
+        self._savepoint, self._guard.on_statement = self._connection.begin_nested(), self._on_statement
         limit = (self._collection.dialect.savepoint_limit or float("inf")) - SPARE_SAVEPOINTS
         while due := self._window.lock_after(self._connection, self._position):
             stride = max(FEWEST_ROWS_PER_SAVEPOINT, len(due) // MOST_PLANNED_SAVEPOINTS)
             for turn, (identity, key) in enumerate(due.items()):
-                full = self._sentry.savepoints >= limit
+                full = self._guard.savepoints >= limit
                 if self._passed and (full or self._window_is_stale or time.monotonic() > deadline):
                     unreached = set(list(due)[turn:])
                     return self._end(ended_at=self._position, unreached=unreached, load=float(full))
@@ -149,9 +153,9 @@ class PlainLane:
             self._session.locked.add(instance_state(row))
         values = run_hook(self._session, lambda: self._caller.call(row))
         if not self._savepoint.is_active:
-            raise self._sentry.refuse("a rollback")
+            raise self._guard.refuse("a rollback")
         if values:
-            with self._sentry.watch():
+            with self._guard.watch():
                 self._writer.write(self._connection, [(identity, values)])
 
     def _on_statement(self, sent: Statement) -> None:
@@ -173,17 +177,17 @@ class PlainLane:
             self._savepoint = self._connection.begin_nested()
         except Exception:
             raise WindowFailed(error) from None  # The error took the whole transaction with it.
-        self._sentry.error = None
+        self._guard.error = None
         del self._passed[self._saved :]
 
     def _raise_unless_row_fault(self, error: BaseException) -> None:
-        self._sentry.raise_if_not_the_rows_fault()
+        self._guard.raise_if_not_the_rows_fault()
         if faults.classify(self._collection.dialect, error) is not Fault.ROW:
             raise error
 
     def _end(self, **early: Any) -> Outcome:
         self._session.empty()
-        self._sentry.on_statement = None
+        self._guard.on_statement = None
         self._savepoint.commit()
         passed, errors = self._passed, self._errors
         failed = {row.identity: errors[row.identity] for row in passed if row.identity in errors}

@@ -9,16 +9,17 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm.attributes import instance_state
 
-from backfill_dagster.database import faults, selects
+from backfill_dagster.database import faults
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.catalog import Catalog
-from backfill_dagster.database.collection import Collection
-from backfill_dagster.database.dialect import Fault
+from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.session import BatchSession, run_hook
+from backfill_dagster.database.reading import selects
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.statements import Statement
-from backfill_dagster.database.values import check_value, is_expression, other_table_in
-from backfill_dagster.database.windows import Window
+from backfill_dagster.database.writing.session import BatchSession, run_hook
+from backfill_dagster.database.writing.values import check_value, is_expression, other_table_in
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed, fit_in_memory
 from backfill_dagster.errors import InvalidBackfill
 
@@ -45,7 +46,11 @@ class WindowBatch:
 
     def __init__(self, session: BatchSession, window: Window, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._session, self._sentry, self._connection = session, session.sentry, session.sentry.connection
+        self._session, self._guard, self._connection = (
+            session,
+            session.guard,
+            session.guard.connection,
+        )
         self._window, self._collection = window, window.collection
         self._held_back: sa.Update | sa.Delete | None = None
         self._identities: list[KeyValue] | None = None
@@ -60,7 +65,7 @@ class WindowBatch:
     def rows(self) -> list[Any]:
         collection = self._collection
         rows: list[Any] = []
-        with self._sentry.watch(on=False):
+        with self._guard.watch(on=False):
             self._outcome.load = max(self._outcome.load, fit_in_memory(self._connection, self._window))
         for among in collection.identity.among(self._pin()):
             select = collection.unfiltered.where(among).order_by(*collection.key.columns)
@@ -88,7 +93,7 @@ class WindowBatch:
 
     def _stays_in_its_row(self, expression: Any) -> bool:
         element = expression if isinstance(expression, sa.ClauseElement) else expression.__clause_element__()
-        with self._sentry.watch(on=False):
+        with self._guard.watch(on=False):
             return self._catalog.stays_in_its_row(self._connection, str(element.compile(self._connection)))
 
     def _update_from_join(self, assignments: dict[Any, Any]) -> None:
@@ -106,7 +111,7 @@ class WindowBatch:
         self._session.in_place.flag_all()
         self._session.flush()
         selected = [part.label(None) for part in (*identity.columns, *joined.values())]
-        with self._sentry.watch(on=False):
+        with self._guard.watch(on=False):
             for among in identity.among(self._pin()):
                 pairs = collection.only(collection.unfiltered.where(among, *conditions), selected)
                 if compat.has_cartesian_product(pairs, self._connection):
@@ -134,7 +139,7 @@ class WindowBatch:
         self._issue(sa.delete(self._collection.table))
 
     def run(self, handler: Callable[[Any], Any]) -> Outcome:
-        self._sentry.on_statement = self._on_statement
+        self._guard.on_statement = self._on_statement
         try:
             if run_hook(self._session, lambda: handler(self)) is not None:
                 raise InvalidBackfill(
@@ -142,14 +147,14 @@ class WindowBatch:
                 )
             self._finish()
         except _NoRows:
-            self._sentry.interruption = None
+            self._guard.interruption = None
             self._session.expunge_all()
         except Exception as error:
             if faults.classify(self._collection.dialect, error) is Fault.ROW:
                 raise WindowFailed(error) from None
             raise
         finally:
-            self._sentry.on_statement = None
+            self._guard.on_statement = None
         return self._outcome
 
     def _finish(self) -> None:
@@ -175,7 +180,7 @@ class WindowBatch:
         if self._identities is None:
             identity, width = self._collection.identity, len(self._collection.identity.columns)
             select = self._window.identities.add_columns(*(column.label(None) for column in identity.columns))
-            with self._sentry.watch(on=False):
+            with self._guard.watch(on=False):
                 rows = self._connection.execute(self._collection.locking(select))
                 found = {row[:width]: row[width:] if width > 1 else row[-1] for row in rows}
                 self._collection.lock_subclass_rows(self._connection, list(found))
@@ -186,11 +191,11 @@ class WindowBatch:
                 self._write(statement)
             self._held_back = None
         if not self._identities:
-            raise self._sentry.interrupt(_NoRows())
+            raise self._guard.interrupt(_NoRows())
         return self._identities
 
     def _write(self, statement: sa.Update | sa.Delete) -> None:
-        with self._sentry.watch(on=False):
+        with self._guard.watch(on=False):
             for among in self._collection.identity.among(self._identities or []):
                 self._connection.execute(statement.where(among))
         self._note_write()

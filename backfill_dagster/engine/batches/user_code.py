@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from backfill_dagster.backfill import Backfill, BatchBackfill, overrides
-from backfill_dagster.database.collection import Collection
-from backfill_dagster.database.other_rows import OtherRows
-from backfill_dagster.database.sentry import Sentry
-from backfill_dagster.database.session import BatchSession, batch_session, run_hook
-from backfill_dagster.database.windows import Window
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.database.writing.other_rows import OtherRows
+from backfill_dagster.database.writing.session import BatchSession, batch_session, run_hook
+from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.batches.outcome import Outcome
 from backfill_dagster.engine.batches.rows import RowHandler
 from backfill_dagster.engine.batches.sql import SqlHandler
@@ -19,17 +19,17 @@ class UserCode:
         self.handler = kind(getattr(backfill, backfill._handler), collection)
         self._backfill, self._other_rows = backfill, OtherRows(collection.dialect)
 
-    def run(self, sentry: Sentry, window: Window, seconds: float) -> Outcome:
-        with batch_session(sentry, self._other_rows) as session:
+    def run(self, guard: StatementGuard, window: Window, seconds: float) -> Outcome:
+        with batch_session(guard, self._other_rows) as session:
             self._backfill.session = session
-            self._other_rows.begin_batch(sentry.connection)
+            self._other_rows.begin_batch(guard.connection)
             try:
                 batch_hook(self._backfill, session, "before_batch")
                 outcome = self.handler.handle(session, window, seconds)
                 batch_hook(self._backfill, session, "after_batch")
             except Exception:
-                if sentry.interruption:
-                    raise sentry.interruption from None
+                if guard.interruption:
+                    raise guard.interruption from None
                 raise
         self._other_rows.end_batch()
         return outcome

@@ -9,7 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from backfill_dagster import run_backfill
-from backfill_dagster.engine import control, leftovers, queueing
+from backfill_dagster.engine import control, failed_rows, queueing
 from backfill_dagster.engine.launch import Launch
 from tests.engine.released_state import ROWS, Count, Letters, Recalled, file_for
 from tests.support.items import ask
@@ -28,7 +28,7 @@ def test_record(url, engine, table, monkeypatch):
 
     run_backfill(Recalled, url, batch_size=1, max_batches=1)
     ask(control.cancel, Recalled, url, "ada")
-    ask(leftovers.release_doubts, Recalled, url, "ada")
+    ask(failed_rows.release_doubts, Recalled, url, "ada")
 
     assert run_backfill(Count, url, shards=2, batch_size=2, max_batches=1).failed == 1
 

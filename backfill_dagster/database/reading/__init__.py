@@ -1,0 +1,1 @@
+"""The user's collection: its key, its count and its windows."""

@@ -1,0 +1,86 @@
+"""Questions about the whole collection, asked once when a run starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from backfill_dagster.database import faults
+from backfill_dagster.database.connect import Database
+from backfill_dagster.database.dialects.base import Fault, Limits
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import fetch_key, nth_key
+from backfill_dagster.policy.guards import RowCount
+
+SAMPLE_ROWS = 2_000
+
+
+def count(database: Database, collection: Collection, seconds: float, ceiling: int) -> RowCount:
+    """An exact count if the server gives one in time, or else an estimate."""
+    exact = _within(database, seconds, _count_of(collection, sa.true()))
+    if exact is not None:
+        return RowCount(exact[0], exact=True, at_most=exact[0])
+    with database.reading() as connection:
+        table_rows = database.dialect.estimate_rows(connection, collection.table)
+        sample_end = fetch_key(connection, nth_key(collection, None, None, SAMPLE_ROWS, matching=False))
+    at_most = None
+    if table_rows <= ceiling * 2:  # statistics can be stale, so only a count proves that the table is small
+        some = sa.select(sa.literal_column("1")).select_from(collection.table).limit(ceiling + 1).subquery()
+        counted = _within(database, max(seconds, 1), sa.select(sa.func.count()).select_from(some))
+        if counted and counted[0] <= ceiling:
+            table_rows = at_most = counted[0]
+    sampled = sample_end and _within(
+        database, seconds / 6, _count_of(collection, collection.key.between(None, sample_end))
+    )
+    share = sampled[0] / SAMPLE_ROWS if sampled and sampled[0] else 1
+    return RowCount(round(table_rows * share), exact=False, at_most=at_most)
+
+
+def split(database: Database, collection: Collection, rows: int, shards: int) -> list[KeyValue]:
+    """The keys that cut the collection into parts of about equal rows. Few rows give fewer parts."""
+    cuts: list[KeyValue] = []
+    while len(cuts) < min(shards, rows) - 1:
+        ahead = nth_key(collection, cuts[-1] if cuts else None, None, max(1, rows // shards), matching=True)
+        if (cut := _within(database, 120, ahead)) is None:
+            break
+        cuts.append(cut)
+    return cuts
+
+
+def unmatched_ids(
+    connection: sa.Connection, collection: Collection, id_lists: Mapping[str, Sequence[Any]]
+) -> dict[str, list[str]]:
+    """For each id list that filters the collection, the ids that match none of its rows."""
+    unmatched = {}
+    for name, ids in id_lists.items():
+        listed = next((found for found in collection.lists if found.values == list(ids)), None)
+        if listed is None:
+            continue
+        matched = connection.scalars(collection.only(collection.select, [listed.column]).distinct())
+        found = set(map(str, matched))
+        # A row that came back in another spelling was matched by the column's collation.
+        loosely = {text.casefold() for text in found - set(map(str, ids))}
+        if missing := [
+            text for text in map(str, ids) if text not in found and text.casefold() not in loosely
+        ]:
+            unmatched[name] = missing
+    return unmatched
+
+
+def _count_of(collection: Collection, bounds: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    rows = collection.only(collection.select.where(bounds), collection.identity.columns)
+    return sa.select(sa.func.count()).select_from((rows.distinct() if collection.joined else rows).subquery())
+
+
+def _within(database: Database, seconds: float, select: sa.Select[Any]) -> KeyValue | None:
+    """The first row, or None if there is none or the server cut the statement off."""
+    try:
+        with database.reading(Limits(statement=seconds)) as connection:
+            return fetch_key(connection, select)
+    except sa.exc.DBAPIError as error:
+        if faults.classify(database.dialect, error) in {Fault.SLOW, Fault.LOCKED}:
+            return None
+        raise

@@ -1,0 +1,1 @@
+"""The session that the user's code gets, and the saving of what it changes."""

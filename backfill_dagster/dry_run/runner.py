@@ -1,0 +1,194 @@
+"""Calls the user's code as a real run does, in short transactions that cannot commit."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from backfill_dagster.backfill import EffectBackfill, overrides
+from backfill_dagster.database import faults
+from backfill_dagster.database.dialects.base import Fault, Limits
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
+from backfill_dagster.database.statements import Statement
+from backfill_dagster.database.writing.session import run_hook
+from backfill_dagster.database.writing.statement_guard import StatementGuard
+from backfill_dagster.dry_run.diffs import cut
+from backfill_dagster.dry_run.interception import unintercepted
+from backfill_dagster.dry_run.remaining_work import RemainingWork
+from backfill_dagster.dry_run.report import Lane
+from backfill_dagster.dry_run.rollback_only import rollback_only
+from backfill_dagster.dry_run.side_effects import SideEffects
+from backfill_dagster.engine.batches.outcome import Outcome
+from backfill_dagster.engine.batches.rows import RowHandler
+from backfill_dagster.engine.batches.user_code import UserCode
+from backfill_dagster.engine.target import Target, session_on
+from backfill_dagster.engine.watchdog import Watchdog
+from backfill_dagster.errors import BackfillError, InvalidBackfill
+from backfill_dagster.policy.lock_budget import HOLD_SECONDS, gap_for
+from backfill_dagster.state.ledger import Ledger
+
+STATEMENT_SECONDS = 2.0
+HOOK_STATEMENT_SECONDS = 0.5
+FILE_LOCK_SECONDS = 2.0
+LONGEST_ERROR = 300
+
+
+class DryRunner:
+    def __init__(self, target: Target, remaining: RemainingWork, side_effects: SideEffects) -> None:
+        self.target, self.remaining, self.side_effects = target, remaining, side_effects
+        self.database, self.dialect = target.database, target.database.dialect
+        self.backfill, self.collection, self.settings = (
+            remaining.backfill,
+            remaining.collection,
+            remaining.settings,
+        )
+        self.warnings: list[str] = []
+        self._largest = 0, 0  # The rows and statements of the largest batch.
+        self.limits = Limits(
+            lock=self.dialect.short_lock_wait,
+            statement=min(self.settings.statement_timeout, STATEMENT_SECONDS),
+            transaction=self.settings.timeout + 10,
+            idle=self.settings.timeout + 10,
+        )
+        self.ledger: Ledger | None = None
+        if isinstance(self.backfill, EffectBackfill):
+            run: Any = remaining.run or SimpleNamespace(id="dry run", **vars(target.scope))
+            self.ledger = Ledger(run, self.backfill.ledger_scope)
+        self.user_code = UserCode(self.backfill, self.collection)
+        self._repeats_before_run = False
+        self._free_until = 0.0
+
+    def warn(self, sentence: str) -> None:
+        if sentence not in self.warnings:
+            self.warnings.append(sentence)
+
+    def describe(self, error: BaseException) -> str:
+        place = faults.place(error)
+        return cut(self.target.describe(error), length=LONGEST_ERROR) + (place and f" (at {place})")
+
+    @contextmanager
+    def transaction(self) -> Iterator[tuple[RollbackOnlyTransaction, StatementGuard]]:
+        with self._rollback_only(self.limits) as transaction:
+            if self._repeats_before_run:
+                with self.side_effects.guard("repeat"):
+                    self._call_hook(transaction, "before_run")
+            guard = StatementGuard(transaction.connection, self.dialect, self.collection)
+            with self._cutting_off(guard, self.limits.statement):
+                yield transaction, guard
+
+    def work(self, guard: StatementGuard, window: Window) -> Outcome:
+        guard.reset()
+        outcome = self.user_code.run(guard, window, HOLD_SECONDS)
+        if outcome.rows >= self._largest[0]:
+            self._largest = outcome.rows, guard.statements
+        return outcome
+
+    @property
+    def lane(self) -> Lane | None:
+        handler, (rows, statements) = self.user_code.handler, self._largest
+        if self.ledger or not isinstance(handler, RowHandler) or not rows:
+            return None
+        why = handler.why_plain
+        return Lane(
+            name="plain" if why else "fast", reason=why, statements_per_row=round(statements / rows, 4)
+        )
+
+    def work_on_row(
+        self, guard: StatementGuard, window: Window, identity: KeyValue, *, hooks: bool = True
+    ) -> Outcome:
+        """`hooks` is False for the later rows of a batch that is worked on one row at a time."""
+        own: dict[str, Any] = {} if hooks else dict.fromkeys(["before_batch", "after_batch"], lambda: None)
+        if ledger := self.ledger:
+            own["idempotency_key"] = lambda _row: ledger.idempotency_key(identity)
+        vars(self.backfill).update(own)
+        try:
+            return self.work(guard, window)
+        finally:
+            for name in own:
+                delattr(self.backfill, name)
+
+    def try_hook(self, name: str) -> None:
+        """Call a hook that a run calls once. Every later transaction has what `before_run` writes."""
+        if not overrides(self.backfill, name):
+            return
+        limits = replace(self.limits, statement=min(self.limits.statement, HOOK_STATEMENT_SECONDS))
+        try:
+            with self.side_effects.guard("once"), self._rollback_only(limits) as transaction:
+                if self._repeats_before_run:
+                    with self.side_effects.guard("repeat"):
+                        self._call_hook(transaction, "before_run")
+                wrote = self._call_hook(transaction, name)
+        except Exception as error:
+            if not (name == "verify" and isinstance(error, AssertionError)):  # the rows are as they were
+                self.warn(
+                    f"`{name}` did not finish in the dry run, so what it goes on to do is not shown. "
+                    f"{self.describe(error)}"
+                )
+        else:
+            self._repeats_before_run |= wrote and name == "before_run"
+
+    def _call_hook(self, transaction: RollbackOnlyTransaction, name: str) -> bool:
+        kinds = set()
+
+        def note(sent: Statement) -> None:
+            kinds.add(sent.kind)
+            # Other DDL would lock a live table against the application.
+            if sent.kind == "ddl" and not (
+                transaction.rolls_back_ddl and re.match(r"(?i)\s*create\s+table\b", sent.sql)
+            ):
+                raise BackfillError("A dry run does not issue its DDL.")
+
+        with session_on(self.backfill, self.database, transaction.connection, ddl=True) as session:
+            session.guard.on_statement = note
+            with self._cutting_off(session.guard, HOOK_STATEMENT_SECONDS):
+                run_hook(session, getattr(self.backfill, name))
+        return bool(kinds - {"read"})
+
+    @contextmanager
+    def _cutting_off(self, guard: StatementGuard, statement_seconds: float) -> Iterator[None]:
+        """Code that hangs would keep its rows locked."""
+        watchdog = Watchdog(self.database, guard, self.settings.timeout, statement_seconds)
+        with ExitStack() as stack:
+            with unintercepted():
+                stack.enter_context(watchdog)
+            try:
+                with watchdog.timing():
+                    yield
+            except faults.BatchTimeout:
+                raise InvalidBackfill(
+                    f"The backfill's code was cut off after {self.settings.timeout:g} s (`timeout`)."
+                ) from None
+
+    @contextmanager
+    def _rollback_only(self, limits: Limits) -> Iterator[RollbackOnlyTransaction]:
+        """With a single writer, leave the application a gap before each transaction, and wait for a turn."""
+        time.sleep(max(0, self._free_until - time.monotonic()))
+        deadline = time.monotonic() + FILE_LOCK_SECONDS
+        with ExitStack() as stack:
+            if self.dialect.single_writer:
+                stack.callback(self._leave_a_gap)
+            while True:
+                try:
+                    transaction = stack.enter_context(rollback_only(self.database, limits, write=True))
+                    break
+                except Exception as error:
+                    if (
+                        faults.classify(self.dialect, error) is not Fault.LOCKED
+                        or time.monotonic() > deadline
+                    ):
+                        raise
+            yield transaction
+
+    def _leave_a_gap(self) -> None:
+        self._free_until = time.monotonic() + gap_for(HOLD_SECONDS)
+
+    def tell_of_failure(self, key: str, error: BaseException) -> None:
+        with suppress(Exception):  # as in a real run, it only hears of things
+            self.backfill.on_row_failed(key, error)

@@ -1,0 +1,175 @@
+"""Failed rows, rows in doubt and failed runs: listing, retrying and settling them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from typing import Literal
+
+from backfill_dagster.advice import NextStep
+from backfill_dagster.backfill import Backfill, overrides
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.engine import control
+from backfill_dagster.engine.finish import verify
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.plan import guard_objections, refuse
+from backfill_dagster.engine.shard import AttemptFailed, attempt, retry_rows
+from backfill_dagster.engine.target import Target
+from backfill_dagster.engine.worker import Hold
+from backfill_dagster.errors import BackfillError, Refused
+from backfill_dagster.events import EventKind
+from backfill_dagster.privacy import scrub
+from backfill_dagster.state import failures
+from backfill_dagster.state.counters import Counters
+from backfill_dagster.state.failed_rows import FailedRow, RowsByRun
+from backfill_dagster.state.failures import Failure
+from backfill_dagster.state.ledger import Ledger
+from backfill_dagster.state.runs import Run
+from backfill_dagster.state.store import StateTransaction
+from backfill_dagster.status import Status, Stop, Summary
+
+Verdict = Literal["forgot", "confirmed", "released"]
+
+
+def shares_ledger(cls: type[Backfill]) -> bool:
+    """Whether an effect that one run has claimed is claimed for every run."""
+    return getattr(cls, "ledger_scope", None) == "backfill"
+
+
+def listed_rows(
+    target: Target, *, in_doubt: bool, limit: int | None = None, offset: int = 0
+) -> list[FailedRow]:
+    with target.store.reading() as state:
+        return state.failed_rows.page(
+            target.scope,
+            in_doubt=in_doubt,
+            shared_ledger=shares_ledger(target.cls),
+            limit=limit,
+            offset=offset,
+        )
+
+
+def counts(target: Target) -> Counters:
+    """How many rows `listed_rows` has of each kind."""
+    with target.store.reading() as state:
+        return state.failed_rows.counts(target.scope, shared_ledger=shares_ledger(target.cls))
+
+
+def failed_runs(targets: Sequence[Target]) -> list[Summary]:
+    """Runs that are out of attempts and have not been forgotten."""
+    found, scopes = [], {target.scope for target in targets}
+    for store in {target.store for target in targets}:
+        with store.reading() as state:
+            found += [summary for summary in state.summaries.failed() if summary.scope in scopes]
+    return sorted(found, key=lambda summary: str(summary.scope))
+
+
+def retry_failed(launch: Launch) -> Summary:
+    """Process only the failed rows, each with its own run's parameters. Returns the run that fared worst."""
+    target, limit, results = launch.target, launch.spec.retry_limit, []
+    launch.take_up_request()
+    with launch.answering_errors(BackfillError, unless=AttemptFailed):
+        with target.store.reading() as state:
+            due = state.failed_rows.choose(target.scope, launch.spec.retry_keys, in_doubt=False)
+        for run, rows in due:
+            chosen = dict(islice(rows.items(), limit))
+            limit = limit and limit - len(chosen)
+            if chosen and not launch.interruption():
+                attempt(launch, run, 0, partial(_retry, rows=chosen), any_status=True)
+            summary = launch.summary_of(run.id)
+            if summary.status is not Status.CANCELLED or summary.left_over:  # it can never be done
+                results.append(summary)
+    launch.answer_request()
+    return min(results, key=lambda summary: summary.done) if results else control.status(target)
+
+
+def forget_rows(target: Target, actor: str, labels: Sequence[str] = ()) -> int:
+    """Accept failed rows as they are: those with these keys, or all."""
+    return _settle(target, actor, labels, "forgot")
+
+
+def confirm_doubts(target: Target, actor: str, labels: Sequence[str] = ()) -> int:
+    """Record that these rows' effects did happen."""
+    return _settle(target, actor, labels, "confirmed")
+
+
+def release_doubts(target: Target, actor: str, labels: Sequence[str] = ()) -> int:
+    """Record that they did not. The rows become failed rows, which `retry_failed` performs."""
+    return _settle(target, actor, labels, "released")
+
+
+def forget_run(target: Target, actor: str, run_id: str) -> None:
+    """Drop a failed run from the list. It keeps its cursor, so a launch still continues it."""
+    with target.transaction() as state:
+        state.runs.update(state.runs.get(run_id), forgotten=True)
+        message = f"{actor} dropped the run from the list of failed runs."
+        state.record_event(EventKind.REQUESTED, run_id, message, actor)
+
+
+def _retry(hold: Hold, rows: dict[KeyValue, int]) -> Stop | None:
+    target, actor = hold.launch.target, hold.launch.actor
+    refuse(guard_objections(target, hold.backfill))
+    with target.transaction() as state:
+        message = f"{actor} is retrying {len(rows):,} failed row(s)."
+        state.record_event(EventKind.REQUESTED, hold.run.id, message, actor)
+    if stop := retry_rows(hold, rows):
+        return stop
+    verify(hold)
+    return None
+
+
+def _settle(target: Target, actor: str, labels: Sequence[str], verdict: Verdict) -> int:
+    if not target.store.version():  # a mistaken command creates no tables
+        return 0
+    scope = target.scope
+    with target.transaction() as state:
+        due = state.failed_rows.choose(scope, labels, in_doubt=verdict != "forgot")
+        has_worker = bool(state.shards.live(scope))
+        if due and verdict != "forgot" and has_worker:
+            facts = f"{scope} is running, so its rows in doubt cannot be settled now."
+            raise Refused(facts, advice=[scope.advice(NextStep.WAIT_OR_PAUSE)])
+        state.revoke_dead_workers()
+        for run, rows in due:
+            _settle_rows(
+                state, Ledger(run, getattr(target.cls, "ledger_scope", "")), run, rows, actor, verdict
+            )
+        if verdict == "released":
+            _keep_listed(state, due, shared_ledger=shares_ledger(target.cls))
+    for run, _ in due:
+        if run.status is Status.COMPLETED and not has_worker:
+            with target.log_errors(f"Verifying run {run.id}"):  # the rows are settled all the same
+                needed = overrides(target.cls, "verify")
+                attempt(Launch(target, actor=actor), run, 0, verify, any_status=True, need_secrets=needed)
+    return len({identity for _, rows in due for identity in rows})
+
+
+def _settle_rows(
+    state: StateTransaction, ledger: Ledger, run: Run, rows: dict[KeyValue, int], actor: str, verdict: Verdict
+) -> None:
+    connection = state.connection
+    state.shards.adjust(
+        run.id, Counters()
+    )  # takes the shard's lock, and so waits for a batch that retries them
+    listed = list(failures.attempts_of(connection, run.id, list(rows)))
+    if verdict == "released":
+        error = f"Released by {actor}: the effect did not happen."
+        moved = failures.record(connection, run.id, [Failure(i, error) for i in listed], new_attempt=False)
+    else:
+        moved = failures.clear(connection, run.id, listed)
+        moved += Counters(processed=len(listed) if verdict == "confirmed" else 0)
+    for identity in listed if verdict != "forgot" else ():
+        (ledger.confirm if verdict == "confirmed" else ledger.release)(connection, identity)
+    state.shards.adjust(run.id, moved)
+    shown = ", ".join(map(failures.label, islice(rows, 10))) + (", …" if len(rows) > 10 else "")
+    message = scrub(f"{actor} {verdict} {len(rows):,} row(s): {shown}.")
+    state.record_event(EventKind.REQUESTED, run.id, message, actor)
+
+
+def _keep_listed(state: StateTransaction, released: RowsByRun, *, shared_ledger: bool) -> None:
+    """Mark one entry for each effect that is now owed, so that it is listed even if its run is abandoned."""
+    marked: set[KeyValue] = set()
+    for run, rows in sorted(released, key=lambda pair: (pair[0].abandoned, -pair[0].number)):
+        state.failed_rows.mark_released(run.id, [identity for identity in rows if identity not in marked])
+        if shared_ledger:
+            marked.update(rows)
