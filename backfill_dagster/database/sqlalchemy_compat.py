@@ -5,6 +5,7 @@ Most would fail in silence if they moved, so importing this module checks that e
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
@@ -39,6 +40,24 @@ def has_distinct_on(select: sa.Select[Any]) -> bool:
 
 def has_options(statement: Any) -> bool:
     return bool(statement._with_options)
+
+
+def loads_alike_for_every_row(select: sa.Select[Any]) -> bool:
+    """False if an option fills a related object with something that depends on the row it came with."""
+    steps = [step for option in select._with_options for step in getattr(option, "context", ())]
+    return not any(
+        step._extra_criteria
+        or "eager_from_alias" in step.local_opts
+        or ("query_expression", True) in (step.strategy or ())
+        for step in steps
+        if len(step.path) > 2
+    )
+
+
+def reads_its_context(default: Any) -> bool:
+    """Whether a column's Python default takes the context, through which it can send statements."""
+    wrapper: Any = sa.ColumnDefault(lambda: None).arg
+    return bool(default.is_callable) and getattr(default.arg, "__code__", None) is not wrapper.__code__
 
 
 def has_own_parameters(select: sa.Select[Any]) -> bool:
@@ -105,6 +124,27 @@ def fire(event: str, state: State, connection: sa.Connection) -> None:
     getattr(state.mapper.dispatch, event)(state.mapper, connection, state)
 
 
+class DetachedObjects:
+    """Stands in for the identity map of objects that have left their session, to hear when they change."""
+
+    def __init__(self) -> None:
+        self._modified: set[State] = set()
+
+    def _fast_discard(self, _state: State) -> None:
+        """An object has been collected."""
+
+    def watch(self, states: list[State]) -> None:
+        reference: Any = weakref.ref(self)
+        for state in states:
+            state._instance_dict = reference
+            if state.modified:  # Only the first change is reported.
+                mark_unchanged(state, state.dict, None)
+
+    def changed(self) -> list[State]:
+        changed, self._modified = self._modified, set()
+        return [state for state in changed if state.modified and state.detached]
+
+
 class Session(orm.Session):
     """Tells `on_lookup` when `get` or a many-to-one load asks the identity map, which needs no statement."""
 
@@ -130,8 +170,15 @@ def _check() -> None:
         (table.c.id, "_annotations _deannotate is_literal"),
         (sa.bindparam("p"), "literal_execute"),
         (orm.InstanceState(Mapped.__new__(Mapped), mapper.class_manager), "committed_state callables"),
-        (orm.InstanceState, "load_options"),
-        (session, "_identity_lookup _expunge_states identity_map._modified dispatch.before_flush"),
+        (orm.InstanceState, "load_options _instance_dict"),
+        (
+            session,
+            "_identity_lookup _expunge_states identity_map._modified identity_map._fast_discard dispatch.before_flush",
+        ),
+        (
+            orm.Load(mapper).defer(mapper.class_manager["id"]).context[0],
+            "_extra_criteria local_opts strategy path",
+        ),
         (mapper, "dispatch.before_update"),
     ]
     registry.dispose()

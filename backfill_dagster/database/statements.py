@@ -28,7 +28,7 @@ _KINDS: list[tuple[Kind, str]] = [
 _NAME = r'(?:"(?:[^"]|"")*"|`(?:[^`]|``)*`|[^\W\d]\w*)'
 _TOKENS = re.compile(
     r"'(?:[^'\\]|'')*'|%\(\w+\)s|%s|--\s[^\n]*|/\*(?![!m])(?:(?!/\*).)*?\*/|\bis\s+(?:not\s+)?distinct\s+from\b"
-    rf"|\bfor (?:no key )?update\b(?: of [\w.\"`]+(?:, [\w.\"`]+)*)?"
+    rf"|\bfor (?:no key )?update\b(?: of {_NAME}(?:(?:, |\.){_NAME})*)?"
     rf"|(?P<dot>\.\s*)?(?P<word>{_NAME})(?=\s*(?P<then>[.(])?)"
     r"""|(?P<unclear>['"`\\$]|--|/\*|#(?![>-])|@\w)""",
     re.DOTALL,
@@ -39,6 +39,7 @@ _WRITING = {"insert", "update", "delete", "merge", "into", "perform", "execute",
 @dataclass(frozen=True)
 class Words:
     names: Counter[str]  # Whatever could be a table, with how often it stands there.
+    namesakes: Counter[str]  # Those of them that follow their own name and a dot.
     calls: set[str]  # Whatever could be a function.
     keywords: set[str]
     clear: bool
@@ -74,20 +75,21 @@ class Statement:
 
     @cached_property
     def words(self) -> Words:
-        names, calls, keywords, clear = Counter[str](), set(), set(), True
-        for dot, word, then, unclear in _TOKENS.findall(self.sql.lower()):
+        names, namesakes, calls, keywords = Counter[str](), Counter[str](), set(), set()
+        clear, previous = True, ""
+        for dot, written, then, unclear in _TOKENS.findall(self.sql.lower()):
             clear &= not unclear
-            if not word or then == ".":
-                continue
-            if word[0] in '"`':
-                word = word[1:-1].replace(word[0] * 2, word[0])  # noqa: PLW2901
-            elif not dot:
-                keywords.add(word)
-            if then:
-                calls.add(word)
-            else:
-                names[word] += 1
-        return Words(names, calls, keywords, clear)
+            quoted = written.startswith(('"', "`"))
+            word = written[1:-1].replace(written[0] * 2, written[0]) if quoted else written
+            if word and then != ".":
+                keywords.update([] if quoted or dot else [word])
+                if then:
+                    calls.add(word)
+                else:
+                    names[word] += 1
+                    namesakes[word] += bool(dot) and re.sub(r"_\d+$", "", previous) == word
+            previous = word
+        return Words(names, namesakes, calls, keywords, clear)
 
 
 _remembered = lru_cache(maxsize=512)(Statement)

@@ -74,7 +74,8 @@ def models(variant):
     registry.map_imperatively(region, regions)
     registry.map_imperatively(part, parts)
     registry.map_imperatively(log, logs)
-    links = {"region": orm.relationship(region), "logs": orm.relationship(log)}
+    region_link = orm.relationship(region, backref=orm.backref("owners", order_by=owners.c.id))
+    links = {"region": region_link, "logs": orm.relationship(log)}
     registry.map_imperatively(owner, owners, properties=links)
     links = {
         "owner": orm.relationship(owner, backref=orm.backref("nodes", order_by=nodes.c.id)),
@@ -304,6 +305,22 @@ class Steps:
     def write_by_text(self):
         self.session.execute(sa.text("UPDATE nodes SET n = n + 7 WHERE id = :id"), {"id": self.id + 1})
 
+    def write_own_row_by_text(self):
+        self.session.execute(sa.text("UPDATE nodes SET n = n + 7 WHERE id = :id"), {"id": self.id})
+
+    def reverse_a_shared_collection(self):
+        self._owner.region.owners.reverse()
+        self._add_to("m", self._owner.region.owners[0].id)
+
+    def add_then_find(self):
+        self.session.add(self.Part(id=200 + self.id, amount=self.id))
+        self._add_to("m", self.session.scalars(sa.select(self.Part.amount).filter_by(id=200 + self.id)).one())
+
+    def add_then_follow_its_key(self):
+        self.session.add(part := self.Part(id=300 + self.id, node_id=1))
+        self.session.scalar(sa.select(self.Region.rate).limit(1))
+        self._add_to("m", part.node is None)
+
     def write_owner_by_sql(self):
         self.session.execute(owners.update().values(score=owners.c.score + 1))
 
@@ -466,5 +483,8 @@ def _handle_alone(session, handler, row_id):
     session.flush()
     if values["doc"] is row.doc and row.doc == before["doc"]:
         del values["doc"]
-    if any(isinstance(value, sa.ColumnElement) or value != before[name] for name, value in values.items()):
+    now = session.execute(sa.select(nodes).where(nodes.c.id == row_id)).mappings().first() or before
+    if any(
+        isinstance(v, sa.ColumnElement) or v != before[name] or v != now[name] for name, v in values.items()
+    ):
         assert session.execute(nodes.update().where(nodes.c.id == row_id).values(values)).rowcount == 1

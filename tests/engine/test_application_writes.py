@@ -49,6 +49,28 @@ def test_a_write_to_a_parent_between_its_read_and_its_change(column, reached_by,
     assert table.column(column) == ([103] if column == "n" else [{"ours": 3, "theirs": 1}])
 
 
+@pytest.mark.parametrize("change", ["link", "delete"])
+def test_a_decision_about_another_object_is_made_again_if_the_application_changed_it(
+    change, server_url, table
+):
+    table.fill(3)
+    table.execute(notes.insert().values(id=1, item_id=2))
+    edit = once(lambda: table.execute(notes.update().values(item_id=3)))
+
+    def adopt(self, item):
+        self.session.flush()
+        note = self.session.get(Note, 1)
+        if note.item_id == 2:
+            edit()
+            if change == "link":
+                note.item = item
+            else:
+                self.session.delete(note)
+
+    assert run_backfill(backfill(sa.select(Item).filter_by(id=1), adopt), server_url).done
+    assert table.noted() == [3]
+
+
 def test_a_batch_gives_way_to_an_application_that_holds_a_parent_and_wants_the_row(server_url, table):
     table.fill(1)
     table.execute(notes.insert().values(id=1, item_id=1))

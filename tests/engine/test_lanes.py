@@ -50,6 +50,8 @@ LANES = [
     (every_row("change_owner"), "changes another object"),
     (every_row("state_on_owner"), "`Owner.memory` is kept"),
     (every_row("query_by_text"), "textual SQL"),
+    (every_row("reverse_a_shared_collection"), "reorders a collection"),
+    (every_row("add_then_find"), "adds rows to parts"),
     (every_row("refresh_owner"), "`session.refresh`"),
     (every_row("write_by_raw_cursor"), "`session.connection`"),
 ]
@@ -330,6 +332,105 @@ def test_a_table_may_be_named_as_in_a_migration(kind, url, table):
     ] * 5
     assert run_backfill(cls, url, batch_size=2).changed == 5
     assert table.column() == [1] * 5
+
+
+@pytest.mark.parametrize("changed_in", ["process", "after_batch"])
+def test_a_change_to_an_object_from_an_earlier_row_is_refused(changed_in, url, table):
+    def remember(self, item):
+        vars(self).setdefault("first", item)
+        if changed_in == "process":
+            self.first.n += 1
+
+    def after_batch(self):
+        self.first.n += 1
+
+    table.fill(3)
+    hooks = {"after_batch": after_batch} if changed_in == "after_batch" else {}
+    with pytest.raises(Refused, match="kept from an earlier row"):
+        run_backfill(backfill(sa.select(Item), remember, **hooks), url)
+    assert table.column() == [0] * 3
+
+
+def test_an_added_object_may_be_changed_after_its_flush(url, table):
+    def note(self, item):
+        self.session.add(added := Note(item_id=str(item.id) if url.startswith("sqlite") else item.id))
+        self.session.flush()
+        added.text = "later"
+
+    table.fill(3)
+    assert run_backfill(backfill(sa.select(Item), note), url).changed == 3
+    assert table.execute("SELECT DISTINCT text FROM notes") == [("later",)]
+
+
+def test_a_row_does_not_fail_for_a_relationship_that_was_loaded_ahead(url, nodes):
+    def adopt(self, node):
+        node.owner_id = node.owner_id or 1
+        return {"n": node.owner.score}
+
+    nodes.execute("UPDATE nodes SET owner_id = NULL WHERE id > 1")
+    assert run_backfill(backfill(sa.select(handlers.MODELS["plain"]["Node"]), adopt), url).done
+    assert nodes.execute("SELECT sum(n) FROM nodes") == [(10,)]
+
+
+def test_a_shared_parent_is_filled_anew_for_each_row_by_contains_eager(url, nodes):
+    node, owner, log = (handlers.MODELS["plain"][name] for name in ("Node", "Owner", "Log"))
+    nodes.execute("UPDATE nodes SET owner_id = 1")
+    nodes.execute(handlers.logs.insert(), [{"owner_id": 1, "amount": i} for i in range(1, 10)])
+    select = sa.select(node).join(node.owner).join(owner.logs).where(log.amount == node.id)
+    select = select.options(orm.contains_eager(node.owner).contains_eager(owner.logs))
+    run_backfill(backfill(select, lambda self, row: {"m": row.owner.logs[0].amount}), url)
+    assert nodes.execute("SELECT count(*) FROM nodes WHERE m = id") == [(9,)]
+
+
+def test_a_default_that_queries_sees_the_objects_of_earlier_rows(url, engine, table):
+    def next_turn(context):
+        return context.connection.scalar(sa.text("SELECT count(*) + 1 FROM turns"))
+
+    turn = sa.Column("turn", sa.Integer, default=next_turn)
+    turns = sa.Table("turns", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True), turn)
+    turns.create(engine)
+    cls = orm.registry().map_imperatively(type("Turn", (), {}), turns).class_
+    table.fill(3)
+    run_backfill(backfill(sa.select(items), lambda self, row: self.session.add(cls())), url)
+    assert table.execute("SELECT turn FROM turns ORDER BY id") == [(1,), (2,), (3,)]
+
+
+def test_the_parent_of_a_walked_partition_shows_earlier_rows(postgresql_url):
+    table = Items(engine_for(postgresql_url, poolclass=sa.NullPool))
+    table.execute(
+        "CREATE TABLE whole (id int PRIMARY KEY, n int) PARTITION BY RANGE (id); "
+        "CREATE TABLE part PARTITION OF whole DEFAULT; INSERT INTO whole SELECT generate_series(1, 3), 0"
+    )
+    whole, part = (sa.table(name, sa.column("id"), sa.column("n")) for name in ("whole", "part"))
+    highest = sa.select(sa.func.max(whole.c.n))
+    run_backfill(
+        backfill(sa.select(part), lambda self, _: {"n": self.session.scalar(highest) + 1}), postgresql_url
+    )
+    assert table.execute("SELECT n FROM whole ORDER BY id") == [(1,), (2,), (3,)]
+
+
+def test_objects_of_a_relationship_to_an_alias_can_be_changed(url, table):
+    registry = orm.registry()
+    note = orm.aliased(registry.map_imperatively(type("N", (), {}), notes).class_, notes.alias())
+    link = orm.relationship(note, primaryjoin=orm.foreign(note.item_id) == items.c.id, viewonly=True)
+    cls = registry.map_imperatively(type("I", (), {}), items, properties={"latest": link}).class_
+    table.fill(3)
+    table.execute(notes.insert(), [{"item_id": i} for i in (1, 2, 3)])
+    run_backfill(backfill(sa.select(cls), lambda self, item: setattr(item.latest[0], "text", "seen")), url)
+    assert table.execute("SELECT DISTINCT text FROM notes") == [("seen",)]
+
+
+def test_a_column_named_like_its_table_keeps_the_fast_lane(url, table):
+    table.execute("CREATE TABLE city (id INT PRIMARY KEY, city VARCHAR(9))")
+    table.execute("INSERT INTO city VALUES (1, 'ayr')")
+    city = sa.table("city", sa.column("id"), sa.column("city"))
+    _, said = run(backfill(sa.select(city), lambda self, row: {"city": row.city.title()}), url)
+    assert ("fast lane" in said, table.execute("SELECT city FROM city")) == (True, [("Ayr",)])
+
+
+def test_a_returned_value_replaces_what_the_handlers_own_sql_wrote(url, nodes):
+    run_backfill(every_row("write_own_row_by_text", "same_value", rows="core").backfill("test"), url)
+    assert nodes.execute("SELECT count(*) FROM nodes WHERE n = id") == [(9,)]
 
 
 def test_a_random_filter_is_refused_where_rows_are_checked_again(url, table):

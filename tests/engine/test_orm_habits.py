@@ -94,14 +94,15 @@ def test_documents_held_across_a_write_or_reached_later_are_saved(url, table):
     assert table.column("doc") == [{"own": 1, "seen by": 2}, {"own": 2}, {"own": 3}]
 
 
-@pytest.mark.parametrize("how", ["raw cursor", "merge"])
+@pytest.mark.parametrize("how", ["raw cursor", "bind", "merge"])
 def test_a_failed_row_leaves_no_trace_by_any_route(how, url, table):
     def handler(self, item):
         if item.id == 2:
             if how == "merge":
                 self.session.merge(Item(id=3, name="trace"))
             else:
-                self.session.connection().connection.cursor().execute("UPDATE items SET name = 'trace'")
+                connection = self.session.get_bind() if how == "bind" else self.session.connection()
+                connection.connection.cursor().execute("UPDATE items SET name = 'trace'")
             raise ValueError
 
     table.fill(3)

@@ -56,7 +56,8 @@ _PRIMARY_VIEW = """
 """
 _VIEWS = """
     SELECT lower(relname) FROM pg_class WHERE lower(relname) = ANY(%s)
-    AND (relkind IN ('v', 'f') OR relrowsecurity OR oid IN (SELECT inhrelid FROM pg_inherits))
+    AND (relkind IN ('v', 'f') OR relrowsecurity OR relhassubclass
+        OR oid IN (SELECT inhrelid FROM pg_inherits))
     AND relnamespace <> 'information_schema'::regnamespace
 """
 _FUNCTIONS = """

@@ -81,6 +81,7 @@ class Collection:
         self.plain = not (self.joined or extras or (self.mapper and self.mapper.inherits))
         eager = self.mapper and eager_relationships(self.mapper)
         self.loads_others = self.selects_objects and bool(eager or compat.has_options(select))
+        self.loads_alike_for_every_row = compat.loads_alike_for_every_row(select)
         selected = {compat.core_element(column): at for at, column in enumerate(select.selected_columns)}
         self.positions = {
             name: selected[column] for name, column in self.columns.items() if column in selected
@@ -184,9 +185,10 @@ class Collection:
             names = [name for name, candidate in self.columns.items() if candidate is column]
             if type(column.type) not in _UNCONVERTED or names[-1] not in self.positions:
                 return None
-            readers.append(
-                attrgetter(names[-1]) if self.selects_objects else itemgetter(self.positions[names[-1]])
-            )
+            if self.mapper and self.selects_objects:
+                readers.append(attrgetter(self.mapper.get_property_by_column(column).key))
+            else:
+                readers.append(itemgetter(self.positions[names[-1]]))
         return readers
 
 

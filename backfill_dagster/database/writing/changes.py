@@ -27,7 +27,7 @@ class RowCaller:
         self._mutable = {at: n for n, at in self._positions.items() if is_mutable(columns[n].type, dialect)}
         self._attribute: Callable[[type, str], str] = cache(self._find_attribute)
         # It returns the values to write for a Core row. Those for an object are set on the object.
-        self.call: Callable[[Any], dict[str, Any] | None] = (
+        self.call: Callable[..., dict[str, Any] | None] = (
             self._on_object if collection.selects_objects else self._on_core_row
         )
 
@@ -37,7 +37,7 @@ class RowCaller:
             raise InvalidBackfill(f"{returned}. Return a dict of values, or None.")
         return dict(result)  # A handler may fill in the same dict for every row.
 
-    def _on_object(self, row: Any) -> None:
+    def _on_object(self, row: Any, _read_again: object = None) -> None:
         if (result := self._handler(row)) is not None:
             for name, value in self._checked(result).items():
                 attribute = self._attribute(type(row), name)
@@ -52,7 +52,7 @@ class RowCaller:
             return name
         return mapper.get_property_by_column(self._collection.column(name)).key
 
-    def _on_core_row(self, row: Any) -> dict[str, Any] | None:
+    def _on_core_row(self, row: Any, read_again: Callable[[], Any] | None = None) -> dict[str, Any] | None:
         before = {at: fingerprint(row[at]) for at in self._mutable} if self._mutable else None
         result = self._handler(row)
         values, differs = {} if result is None else self._checked(result), False
@@ -65,11 +65,17 @@ class RowCaller:
             for name in self._key_names & values.keys():
                 if _same(values[name], row[self._positions[name]]):
                     del values[name]
+        if differs or self._differ(values, row):
+            return values
+        now = read_again() if values and read_again else None
+        return values if now is not None and self._differ(values, now) else None
+
+    def _differ(self, values: dict[str, Any], row: Any) -> bool:
         for name, value in values.items():
             selected = self._positions.get(name)
-            if differs or name in self._custom or selected is None or not _same(value, row[selected]):
-                return values
-        return None
+            if name in self._custom or selected is None or not _same(value, row[selected]):
+                return True
+        return False
 
 
 def _same(new: Any, old: Any) -> bool:

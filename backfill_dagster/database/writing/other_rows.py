@@ -1,6 +1,6 @@
 """Keeps the application's writes to objects that the user's code loads without a lock and then changes.
 
-Before a flush each such row is locked, and the columns that it changes are read again. If they still hold
+Before a flush each such row is locked, and read again. If it still holds
 what was loaded, nothing can be lost. If not, the batch starts again, with that row locked from the start.
 """
 
@@ -18,7 +18,8 @@ from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialects.base import Dialect
 from backfill_dagster.database.faults import TooMany, TransactionLost
 from backfill_dagster.database.reading.collection import eager_relationships
-from backfill_dagster.database.writing.values import is_expression
+from backfill_dagster.database.writing.in_place import fingerprint
+from backfill_dagster.errors import InvalidBackfill
 
 if TYPE_CHECKING:
     from backfill_dagster.database.writing.session import BatchSession
@@ -32,38 +33,49 @@ class OtherRows:
         self._dialect = dialect
         self._contended: dict[orm.Mapper[Any], set[Any]] = {}
         self._restarts = 0
+        self.detached = compat.DetachedObjects()
         self._changed_mappers: set[orm.Mapper[Any]] = set()
 
     def begin_batch(self, connection: sa.Connection) -> None:
-        self._changed_mappers.clear()
         for mapper, identities in self._contended.items():
             self._lock(connection, mapper, list(identities), [])
 
     def end_batch(self) -> None:
         self._contended, self._restarts = {}, 0
+        self._changed_mappers.clear()
+
+    def refuse_detached_changes(self) -> None:
+        if changed := self.detached.changed():
+            raise InvalidBackfill(
+                f"The backfill's code changes a {changed[0].class_.__name__} that it kept from an earlier "
+                "row, so the change would be lost. Load it where it is changed, or in `before_batch`."
+            )
 
     def lock_as_it_loads(self, execution: orm.ORMExecuteState) -> bool:
         """Once the batch has changed an object of a class, locking others as they load saves the check."""
         mapper, select = execution.bind_mapper, cast("sa.Select[Any]", execution.statement)
         if mapper not in self._changed_mappers or not execution.is_relationship_load:
             return False
-        if not execution.lazy_loaded_from or compat.has_options(select):
+        link: Any = execution.loader_strategy_path[-1]  # type: ignore[index]
+        if not execution.lazy_loaded_from or compat.has_options(select) or link.entity is not mapper:
             return False
         execution.statement = self._dialect.locking(select, mapper.tables, wait=False)
         execution.update_execution_options(prebuffer_rows=True)
         return True
 
     def check(self, session: BatchSession, changed: list[compat.State]) -> None:
-        loaded_values: dict[orm.Mapper[Any], dict[Any, dict[str, Any]]] = {}
+        unchecked: dict[orm.Mapper[Any], dict[Any, compat.State]] = {}
         for state in changed:
-            if state not in session.locked and state.identity not in self._contended.get(state.mapper, ()):
-                loaded_values.setdefault(state.mapper, {})[state.identity] = _overwritten(session, state)
-        for mapper, rows in loaded_values.items():
-            names = sorted({name for values in rows.values() for name in values})
-            stored = self._lock(session.guard.connection, mapper, list(rows), names)
-            if stale := {
-                key for key, now in stored.items() if any(now[n] != v for n, v in rows[key].items())
-            }:
+            safe = state in session.own or state in session.locked
+            if not safe and state.identity not in self._contended.get(state.mapper, ()):
+                unchecked.setdefault(state.mapper, {})[state.identity] = state
+        for mapper, states in unchecked.items():
+            if _loads_only_itself(mapper):
+                self._changed_mappers.add(mapper)
+            loaded = {identity: _as_loaded(session, state) for identity, state in states.items()}
+            names = sorted(set().union(*loaded.values()))
+            stored = self._lock(session.guard.connection, mapper, list(states), names)
+            if stale := {key for key in stored.keys() & loaded.keys() if _differ(loaded[key], stored[key])}:
                 self._contended.setdefault(mapper, set()).update(stale)
                 self._restarts += 1
                 if self._restarts > MOST_RESTARTS:
@@ -71,8 +83,7 @@ class OtherRows:
                     lost = TransactionLost(f"rows of {mapper.local_table} keep changing under the handler")
                     raise session.guard.interrupt(lost)
                 raise session.guard.interrupt(TooMany())
-            if _loads_only_itself(mapper):
-                self._changed_mappers.add(mapper)
+            session.locked.update(states.values())
 
     def _lock(
         self, connection: sa.Connection, mapper: orm.Mapper[Any], identities: Sequence[Any], names: list[str]
@@ -101,23 +112,24 @@ def identity_parameters(identities: Sequence[Any]) -> dict[str, Any]:
     return {"backfill_firsts": [identity[0] for identity in identities], "backfill_keys": identities}
 
 
-def _overwritten(session: BatchSession, state: compat.State) -> dict[str, Any]:
-    """The loaded values that a flush of the object replaces or relies on."""
-    mapper, values = state.mapper, {}
-    for name, old in compat.old_values(state).items():
-        if name not in mapper.columns or is_expression(type(state.dict.get(name))):
-            continue
+def _as_loaded(session: BatchSession, state: compat.State) -> dict[str, Any]:
+    """The column values that the user's code can have read from the object."""
+    old_values, values = compat.old_values(state), {}
+    for name, column in state.mapper.columns.items():
+        value = old_values.get(name, state.dict.get(name, orm.NO_VALUE))
         if document := session.in_place.before_change.get((id(state.obj()), name)):
-            values[name] = document
-            with suppress(pickle.UnpicklingError):  # Then it differs, and the row is locked from the start.
-                values[name] = pickle.loads(document)
-        elif old is not orm.NO_VALUE:
-            values[name] = old
-    if mapper.version_id_col is not None:
-        name = mapper.get_property_by_column(mapper.version_id_col).key
-        if name in state.dict:
-            values.setdefault(name, state.dict[name])
+            with suppress(pickle.UnpicklingError):
+                value = pickle.loads(document)
+        if isinstance(column, sa.Column) and value is not orm.NO_VALUE:
+            values[name] = value
     return values
+
+
+def _differ(loaded: dict[str, Any], stored: dict[str, Any]) -> bool:
+    return any(
+        (value == stored[name]) is not True and fingerprint(value) != fingerprint(stored[name])
+        for name, value in loaded.items()
+    )
 
 
 def _loads_only_itself(mapper: orm.Mapper[Any]) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
 from sqlalchemy import orm
@@ -26,68 +27,92 @@ Link = orm.RelationshipProperty[Any]
 class Prefetcher:
     """Holds every object that the window's rows lead to, within a limit on their memory."""
 
-    def __init__(self, session: BatchSession, collection: Collection, most_bytes: int) -> None:
-        self._session, self._collection, self._most_bytes = session, collection, most_bytes
+    def __init__(
+        self, session: BatchSession, collection: Collection, most_bytes: int, on_reorder: Callable[..., Any]
+    ) -> None:
+        self._session, self._collection, self._on_reorder = session, collection, on_reorder
         self._objects: list[Any] = []
         self._served: dict[Link, int] = {}  # The objects before this position have the relationship.
-        self._long_values = 0
-        self.enabled, self.busy, self.starts_from_window = True, False, False
-        self.loaded = 0
+        self._enabled = not session.has_other_listeners("do_orm_execute")  # They may add to a lazy load.
+        self.room, self.held = most_bytes, 0
+        self.unprotected: list[tuple[Any, str, list[Any]]] = []
+        self.busy = self.loading_for_window = False
         if collection.loads_others:
-            session.on_load = self._hold
+            session.on_load = self._objects.append
 
     def _hold(self, instance: object) -> None:
         self._objects.append(instance)
-        self.loaded += 1
+        self.held += 1
+        self.room -= OBJECT_BYTES
 
     def leave_out(self, rows: list[Any]) -> None:
         """The window has been loaded, and its own rows are not among the objects that they share."""
-        if self._objects:
-            own = set(map(id, rows))
-            self._objects = [instance for instance in self._objects if id(instance) not in own]
-        self.loaded, self._session.on_load = len(self._objects), self._hold
+        loaded, self._objects, self._session.on_load = self._objects, [], self._hold
+        own = set(map(id, rows)) if loaded else ()
+        for instance in loaded:
+            if id(instance) not in own:
+                self._hold(instance)
+                self._protect(instance.__dict__.values())
 
-    @property
-    def is_full(self) -> bool:
-        return self.loaded * OBJECT_BYTES + self._long_values > self._most_bytes
-
-    def unmapped_attribute(self) -> str | None:
-        """One that code has put on a related object, such as a cached property."""
+    def unmapped_attributes(self) -> set[str]:
+        """Those that code has put on related objects, such as cached properties."""
         names: dict[type, set[str]] = {}
         for instance in self._objects:
             names.setdefault(type(instance), set()).update(instance.__dict__)
-        for cls, found in names.items():
-            for name in found - set(sa.inspect(cls).attrs.keys()):
-                if not name.startswith(("_sa_", "_AssociationProxy_")):
-                    return f"{cls.__name__}.{name}"
-        return None
+        return {
+            f"{cls.__name__}.{name}"
+            for cls, found in names.items()
+            for name in found - set(orm.class_mapper(cls).attrs.keys())
+            if not name.startswith(("_sa_", "_AssociationProxy_"))
+        }
+
+    def _protect(self, values: Iterable[Any]) -> None:
+        """SQLAlchemy notices every change of a collection but these two."""
+        for value in values:
+            if isinstance(value, list) and hasattr(value, "__dict__"):
+                vars(value).update(sort=self._on_reorder, reverse=self._on_reorder)
+
+    def load_shared_collection(self, link: Link, execution: orm.ORMExecuteState) -> sa.Result[Any]:
+        """The list that a lazy load makes cannot be protected at once, so keep its order for later rows."""
+        result, asker = (
+            execution.invoke_statement().freeze(),
+            cast("compat.State", execution.lazy_loaded_from),
+        )
+        self.unprotected.append((asker.obj(), link.key, list(result().unique().scalars())))
+        return result()
+
+    def protect_collections(self) -> None:
+        while self.unprotected:
+            parent, name, members = self.unprotected.pop()
+            set_committed_value(parent, name, members)
+            self._protect([parent.__dict__[name]])
 
     def load(self, link: Link, asker: compat.State, rows_left: list[Any]) -> set[str]:
         """Load it for the others that lack it. Returns the walked table's columns that this relied on."""
-        if not self.enabled or compat.was_loaded_with_options(asker) or not _can_be_joined(link):
+        if not self._enabled or compat.was_loaded_with_options(asker) or not _can_be_joined(link):
             return set()
-        self.starts_from_window = asker.obj() is rows_left[0]
-        candidates = rows_left if self.starts_from_window else self._objects[self._served.get(link, 0) :]
+        for_window = asker.obj() is rows_left[0]
+        candidates = rows_left if for_window else self._objects[self._served.get(link, 0) :]
         served, cls = len(self._objects), link.parent.class_
         states = (instance_state(o) for o in candidates if isinstance(o, cls) and link.key not in o.__dict__)
         lacking = [s for s in states if s is not asker and not compat.was_loaded_with_options(s)]
-        self.busy = True
+        self.busy, self.loading_for_window = True, for_window
         try:
             parents = self._that_fit(link, lacking)
             if parents:
                 self._load(link, parents)
         finally:
-            self.busy = False
-        if len(parents) == len(lacking) and not self.starts_from_window:
+            self.busy = self.loading_for_window = False
+        if len(parents) == len(lacking) and not for_window:
             self._served[link] = served
-        if not (parents and self.starts_from_window):
+        if not (parents and for_window):
             return set()
         columns = (part for part in visitors.iterate(link.primaryjoin) if isinstance(part, sa.Column))
         return {column.name for column in columns if compat.core_element(column.table) in link.parent.tables}
 
     def _that_fit(self, link: Link, parents: list[compat.State]) -> list[compat.State]:
         """As many of the first as there is room for. The rest wait for a later lazy load."""
-        room = self._most_bytes - self.loaded * OBJECT_BYTES - self._long_values
+        room = self.room
         parents = parents[: MOST_PARAMETERS // (len(link.parent.primary_key) + 1)]
         sizes = _sizes(link, self._collection.dialect)
         if sizes is None:
@@ -97,7 +122,7 @@ class Prefetcher:
             measured: Any = self._session.execute(sizes, given).one()
             objects, long_values = measured[0], int(measured[1] or 0)
             if objects * OBJECT_BYTES + long_values <= room:
-                self._long_values += long_values
+                self.room -= long_values
                 return parents
             parents = parents[: len(parents) // 4]
         return []
@@ -113,6 +138,8 @@ class Prefetcher:
             if (related := found.get(parent.identity)) is not None:  # type: ignore[assignment]
                 value = list(related.values()) if link.uselist else next(iter(related.values()), None)
                 set_committed_value(parent.obj(), link.key, value)
+                if link.uselist and not self.loading_for_window:
+                    self._protect([parent.dict[link.key]])
 
 
 def _join(link: Link, selected: Any) -> tuple[sa.Select[Any], list[Any]]:
@@ -124,8 +151,7 @@ def _join(link: Link, selected: Any) -> tuple[sa.Select[Any], list[Any]]:
 @lru_cache
 def _related(link: Link) -> sa.Select[Any]:
     joined, key = _join(link, link.mapper)
-    order = [*(link.order_by or ()), *link.mapper.primary_key]
-    return joined.add_columns(*key).order_by(*([] if link.direction is orm.MANYTOONE else order))
+    return joined.add_columns(*key).order_by(*link.order_by or ())
 
 
 @lru_cache

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -18,6 +19,7 @@ from backfill_dagster.database.writing.values import check_object
 
 # With more objects than this, looking for changes in place before every query would take quadratic time.
 MOST_TRACKED_PER_QUERY = 100
+_OWN_LISTENERS = {"do_orm_execute", "before_flush", "before_commit"}
 
 
 class BatchSession(compat.Session):
@@ -27,9 +29,10 @@ class BatchSession(compat.Session):
         super().__init__(guard.connection, join_transaction_mode="rollback_only", expire_on_commit=False)
         self.guard, self.other_rows = guard, other_rows
         self.in_place = InPlaceChangeTracker(guard.connection.dialect)
-        self.locked: set[compat.State] = set()  # Objects that were loaded under a lock.
+        self.own: set[compat.State] = set()  # The batch's rows, and objects that it has inserted.
+        self.locked: set[compat.State] = set()  # Other objects that are current and locked.
         self.flushing = False  # Unlike SQLAlchemy's own flag, this is not set by the `bulk_` methods.
-        self.kept: list[Any] = []  # What `before_batch` loaded and still holds.
+        self.kept: dict[compat.State, Any] = {}  # What `before_batch` loaded and still holds.
         self.kept_info: dict[Any, Any] = {}
         self.on_load: Callable[[object], None] | None = None
         self.gave_connection = self._loading_locked = False
@@ -60,31 +63,48 @@ class BatchSession(compat.Session):
         self.gave_connection = True
         return super().connection(*args, **options)
 
+    def get_bind(self, *args: Any, **options: Any) -> Any:
+        self.gave_connection |= not (args or options)  # SQLAlchemy's own calls say what they are for.
+        return super().get_bind(*args, **options)
+
     def write_pending(self) -> None:
         """Do all that a commit does, short of ending the batch's transaction."""
         super().commit()
 
     def keep_objects(self) -> None:
         self.in_place.forget()
-        self.kept, self.kept_info = list(self.identity_map.values()), dict(self.info)
+        self.kept = {instance_state(instance): instance for instance in self.identity_map.values()}
+        self.kept_info = dict(self.info)
         self.expire_all()  # They were read without a lock.
 
     def empty(self) -> None:
         """Become a new session, but for what `before_batch` put there."""
-        kept = [instance for instance in self.kept if instance in self]
-        for instance in kept:
-            self.expire(instance)
-        self.discard()
-        self.add_all(kept)
+        self.discard(self.kept)
         self.autoflush = True
         if self.info or self.kept_info:
             self.info = dict(self.kept_info)
 
-    def discard(self) -> None:
+    def discard(self, kept: Container[compat.State] = ()) -> None:
         self.in_place.forget()
+        self.own.clear()
         self.locked.clear()
         self.gave_connection = False
-        super().close()
+        while transaction := self.get_nested_transaction() or self.get_transaction():
+            transaction.close()
+        states = self.identity_map.all_states()
+        if kept:
+            for state in states:
+                if state in kept and (state.modified or not state.expired):
+                    self.expire(state.obj())
+            states = [state for state in states if state not in kept]
+            compat.expunge_without_cascade(self, [*states, *map(instance_state, self.new)])
+        else:
+            self.expunge_all()
+        if self.other_rows:
+            self.other_rows.detached.watch(states)
+
+    def has_other_listeners(self, *events: str) -> bool:
+        return compat.listeners(self, *events) > len(_OWN_LISTENERS.intersection(events))
 
     def execute(self, *args: Any, **options: Any) -> Any:
         try:
@@ -112,13 +132,18 @@ def _before_execute(execution: orm.ORMExecuteState) -> None:
 
 
 @sa.event.listens_for(BatchSession, "loaded_as_persistent")
-@sa.event.listens_for(BatchSession, "pending_to_persistent")
 def _track(session: BatchSession, instance: object) -> None:
     session.in_place.remember(instance)
     if session.on_load:
         session.on_load(instance)
     if session._loading_locked:
         session.locked.add(instance_state(instance))
+
+
+@sa.event.listens_for(BatchSession, "pending_to_persistent")
+def _track_inserted(session: BatchSession, instance: object) -> None:
+    session.in_place.remember(instance)
+    session.own.add(instance_state(instance))
 
 
 @sa.event.listens_for(BatchSession, "before_commit")
@@ -138,7 +163,9 @@ def _drop_changes(session: BatchSession, _transaction: object) -> None:
 @sa.event.listens_for(BatchSession, "before_flush")
 def _check_changes(session: BatchSession, *_: object) -> None:
     dirty = map(instance_state, session.dirty)
-    changed = [s for s in dirty if any(name in s.mapper.columns for name in compat.old_values(s))]
+    changed = [
+        state for state in dirty if not _row_attributes(state.mapper).isdisjoint(compat.old_values(state))
+    ]
     if collection := session.guard.collection:
         for state in changed:
             check_object(collection, state)
@@ -146,6 +173,13 @@ def _check_changes(session: BatchSession, *_: object) -> None:
         with session.guard.watch(on=False):
             session.other_rows.check(session, [*changed, *map(instance_state, session.deleted)])
     session.in_place.before_change.clear()
+
+
+@cache
+def _row_attributes(mapper: orm.Mapper[Any]) -> set[str]:
+    """Those whose change makes a flush update the object's own row."""
+    links = [link.key for link in mapper.relationships if link.direction is orm.MANYTOONE]
+    return {*mapper.columns.keys(), *links}
 
 
 @contextmanager
@@ -167,6 +201,8 @@ def run_hook(session: BatchSession, hook: Callable[[], Any]) -> Any:
             result = hook()
             guard.raise_swallowed(undone=session.is_active)
             session.write_pending()
+            if session.other_rows:
+                session.other_rows.refuse_detached_changes()
         except Exception:
             guard.raise_if_not_the_rows_fault()
             raise

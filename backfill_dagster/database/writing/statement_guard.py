@@ -77,6 +77,11 @@ class StatementGuard:
         if self.error is not None and faults.classify(self.dialect, self.error) is not Fault.ROW:
             raise self.error
 
+    def raise_unless_row_fault(self, error: BaseException) -> None:
+        self.raise_if_not_the_rows_fault()
+        if faults.classify(self.dialect, error) is not Fault.ROW:
+            raise error
+
     def raise_swallowed(self, *, undone: bool = True) -> None:
         """After the user's code has returned: raise an error that it caught but could not undo."""
         self.raise_if_not_the_rows_fault()

@@ -47,20 +47,31 @@ class Independence:
         self.triggers = catalog.triggers(connection, collection.table, "UPDATE")
         self.referenced = collection.dialect.referenced_columns(connection, collection.table)
         self.model: Callable[[type], Model] = cache(self._find_model)
+        # `city.city` is a column, unless a schema has that name too.
+        schemas = {collection.table.schema, collection.dialect.schema, connection.dialect.default_schema_name}
+        self._has_namesake_column = self.table not in {str(schema).lower() for schema in schemas}
         self._insertable: set[orm.Mapper[Any]] = set()
         on_update = self._expressions(connection, [column.onupdate for column in collection.table.columns])
-        self.objection = self._objection_to(connection, on_update)
+        self.objection = self._objection_to(connection)
         # The reference loop flushes before each read. Where that shows in the row, we cannot leave it out.
         self.counts_updates = self.triggers.counting or any(
             columns_named(collection.table, sql) for sql in on_update
         )
 
-    def _objection_to(self, connection: sa.Connection, on_update: list[str]) -> str | None:
+    def _objection_to(self, connection: sa.Connection) -> str | None:
         if name := self.triggers.reaching_out:
             return f"the trigger {name} may reach other rows"
-        if not all(self._catalog.stays_in_its_row(connection, sql) for sql in on_update):
+        if not self._stay_in_their_row(connection, [c.onupdate for c in self._collection.table.columns]):
             return f"an `onupdate` of {self.table} may read other rows"
+        if not self._collection.loads_alike_for_every_row:
+            return "the collection's options fill related objects differently for each row"
         return None
+
+    def _stay_in_their_row(self, connection: sa.Connection, defaults: list[Any]) -> bool:
+        expressions = self._expressions(connection, defaults)
+        return not any(map(compat.reads_its_context, filter(None, defaults))) and all(
+            self._catalog.stays_in_its_row(connection, sql) for sql in expressions
+        )
 
     @staticmethod
     def _expressions(connection: sa.Connection, defaults: list[Any]) -> list[str]:
@@ -71,7 +82,8 @@ class Independence:
         words, who = sent.words, "the collection" if of_window else "the handler"
         if sent.kind != "read" or words.may_write:
             raise NotIndependent(f"{who} sends SQL that may write")
-        if words.names[self.table] > of_window:
+        mentions = words.names[self.table] - words.namesakes[self.table] * self._has_namesake_column
+        if mentions > of_window:
             raise NotIndependent(f"{who} reads {self.table} beyond the row in hand")
         if name := self._catalog.opaque_name(connection, words, ignoring=self.table):
             raise NotIndependent(f"{who} uses {name}, which may reach any table")
@@ -145,10 +157,7 @@ class Independence:
             or compat.listeners(mapper, "before_insert", "after_insert")
             or self._catalog.triggers(connection, table, "INSERT").reaching_out
             or self._catalog.is_view(connection, table)
-            or not all(
-                self._catalog.stays_in_its_row(connection, sql)
-                for sql in self._expressions(connection, [column.default for column in table.columns])
-            )
+            or not self._stay_in_their_row(connection, [column.default for column in table.columns])
         ):
             raise NotIndependent(f"adding a {mapper.class_.__name__} takes more than a plain INSERT")
         self._insertable.add(mapper)

@@ -11,13 +11,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database import faults
 from backfill_dagster.database.catalog import Catalog
-from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
@@ -30,7 +30,7 @@ from backfill_dagster.engine.batches.independence import Independence, NotIndepe
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
 from backfill_dagster.errors import InvalidBackfill
 
-FEWEST_ROWS_PER_SAVEPOINT = 8  # A failure runs this many good rows again at most, in a tuned batch.
+FEWEST_ROWS_PER_SAVEPOINT = 16  # A failure runs this many good rows again at most, in a tuned batch.
 MOST_PLANNED_SAVEPOINTS = 20
 SPARE_SAVEPOINTS = 10  # Of the server's limit, for the last row's own.
 
@@ -55,7 +55,10 @@ class RowHandler:
                 self.why_plain = found.reason
             finally:
                 session.empty()
-        return PlainLane(self._caller, self._catalog, self._writer, session, window).run(deadline)
+        outcome = PlainLane(self._caller, self._catalog, self._writer, session, window).run(deadline)
+        if self.why_plain is None and not (outcome.failed or outcome.ended_at):
+            self.why_plain = "the database accepts them only one at a time"
+        return outcome
 
 
 def lane_sentence(why_plain: str | None) -> str:
@@ -79,11 +82,7 @@ class PlainLane:
         self, caller: RowCaller, catalog: Catalog, writer: Writer, session: BatchSession, window: Window
     ) -> None:
         self._caller, self._catalog, self._writer = caller, catalog, writer
-        self._session, self._guard, self._connection = (
-            session,
-            session.guard,
-            session.guard.connection,
-        )
+        self._session, self._guard, self._connection = session, session.guard, session.guard.connection
         self._window, self._collection = window, window.collection
         self._load = window.loader_of_stretches()
         self._passed: list[_Passed] = []
@@ -124,7 +123,7 @@ class PlainLane:
             # Reading all the way from the last row shows any that an earlier handler has made match.
             rows = self._load(session, self._position, key)
         except Exception as error:
-            self._raise_unless_row_fault(error)
+            self._guard.raise_unless_row_fault(error)
             raise WindowFailed(error) from None  # A stored value does not suit its type.
         row = rows.pop(identity, None)
         if rows and (just_locked is None or not just_locked.keys().isdisjoint(rows)):
@@ -139,7 +138,7 @@ class PlainLane:
             if row is not None:
                 self._handle(identity, row)
         except Exception as error:
-            self._raise_unless_row_fault(error)
+            self._guard.raise_unless_row_fault(error)
             self._errors[identity] = error
             self._roll_back(error)
             return False
@@ -150,13 +149,21 @@ class PlainLane:
 
     def _handle(self, identity: KeyValue, row: Any) -> None:
         if self._collection.selects_objects:
-            self._session.locked.add(instance_state(row))
-        values = run_hook(self._session, lambda: self._caller.call(row))
+            self._session.own.add(instance_state(row))
+        values = run_hook(self._session, lambda: self._caller.call(row, partial(self._read_again, identity)))
         if not self._savepoint.is_active:
             raise self._guard.refuse("a rollback")
         if values:
             with self._guard.watch():
                 self._writer.write(self._connection, [(identity, values)])
+
+    def _read_again(self, identity: KeyValue) -> Any:
+        """The row as it is now, if the handler may have changed it by another way."""
+        self._session.flush()
+        if not self._wrote:
+            return None
+        select = self._collection.unfiltered.where(self._collection.identity.equal_to(identity))
+        return self._collection.load(self._session, select).get(identity)
 
     def _on_statement(self, sent: Statement) -> None:
         if sent.kind != "savepoint" and not self._catalog.only_reads(self._connection, sent):
@@ -179,11 +186,6 @@ class PlainLane:
             raise WindowFailed(error) from None  # The error took the whole transaction with it.
         self._guard.error = None
         del self._passed[self._saved :]
-
-    def _raise_unless_row_fault(self, error: BaseException) -> None:
-        self._guard.raise_if_not_the_rows_fault()
-        if faults.classify(self._collection.dialect, error) is not Fault.ROW:
-            raise error
 
     def _end(self, **early: Any) -> Outcome:
         self._session.empty()

@@ -71,7 +71,7 @@ class WindowBatch:
             select = collection.unfiltered.where(among).order_by(*collection.key.columns)
             rows += collection.load(self._session, select).values()
         if collection.selects_objects:
-            self._session.locked.update(map(instance_state, rows))
+            self._session.own.update(map(instance_state, rows))
         return rows
 
     def update(self, /, **values: Any) -> None:
