@@ -12,9 +12,12 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+OLDEST_SQLALCHEMY := $(shell sed -n 's/.*"sqlalchemy>=\([0-9.]*\).*/\1/p' pyproject.toml)
+OLDEST := $(VENV)/sqlalchemy-$(OLDEST_SQLALCHEMY)
+ROW_TESTS := $(patsubst %,tests/engine/test_%.py,rows lanes reference orm_habits application_writes batches)
 INSTALL_SERVER = "$(CONDA)" create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: help install servers demo dev test e2e lint bench soak
+.PHONY: help install servers demo dev test oldest e2e lint bench soak
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
@@ -49,6 +52,11 @@ dev: install ## Open the Dagster UI, with its history kept in .dagster
 
 test: install servers ## Run the tests on SQLite, PostgreSQL and MySQL
 	$(BIN)/pytest -m 'not e2e' -n $(WORKERS) --dist worksteal $(ARGS)
+
+oldest: install servers ## Run the tests of rows on the oldest SQLAlchemy that is allowed
+	test -d $(OLDEST) || $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		--target $(OLDEST) sqlalchemy==$(OLDEST_SQLALCHEMY)
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n $(WORKERS) --dist worksteal $(ROW_TESTS) $(ARGS)
 
 e2e: install servers ## Run the end-to-end tests, which need redis-server and chromium on PATH
 	$(BIN)/pytest -m e2e $(ARGS)

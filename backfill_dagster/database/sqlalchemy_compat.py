@@ -98,8 +98,14 @@ def forget_result_columns(sql_compiler: Any) -> None:
 # Objects and sessions
 
 old_values: Callable[[State], dict[str, Any]] = attrgetter("committed_state")  # By changed attribute.
-mark_unchanged: Callable[[State, dict[str, Any], Any], None] = orm.InstanceState._commit_all
 has_changed_objects: Callable[[orm.Session], object] = attrgetter("identity_map._modified")
+
+
+def mark_unchanged(state: State, session: orm.Session | None = None) -> None:
+    state.committed_state.clear()
+    state.modified, state._strong_obj = False, None
+    if session is not None:
+        session.identity_map._modified.discard(state)
 
 
 def was_loaded_with_options(state: State) -> bool:
@@ -138,7 +144,7 @@ class DetachedObjects:
         for state in states:
             state._instance_dict = reference
             if state.modified:  # Only the first change is reported.
-                mark_unchanged(state, state.dict, None)
+                mark_unchanged(state)
 
     def changed(self) -> list[State]:
         changed, self._modified = self._modified, set()
@@ -170,11 +176,9 @@ def _check() -> None:
         (table.c.id, "_annotations _deannotate is_literal"),
         (sa.bindparam("p"), "literal_execute"),
         (orm.InstanceState(Mapped.__new__(Mapped), mapper.class_manager), "committed_state callables"),
-        (orm.InstanceState, "load_options _instance_dict"),
-        (
-            session,
-            "_identity_lookup _expunge_states identity_map._modified identity_map._fast_discard dispatch.before_flush",
-        ),
+        (orm.InstanceState, "load_options _instance_dict _strong_obj"),
+        (session, "_identity_lookup _expunge_states dispatch.before_flush"),
+        (session.identity_map, "_modified _fast_discard"),
         (
             orm.Load(mapper).defer(mapper.class_manager["id"]).context[0],
             "_extra_criteria local_opts strategy path",

@@ -5,6 +5,9 @@ from __future__ import annotations
 FIRST_SIZE = 1_000
 SMALLEST_TUNED = 10
 LARGEST_TUNED = 50_000
+# A write meets a batch as often as the batch is a share of the table. Over this share, batches take half
+# their budget, which keeps the application's 99th percentile under that half.
+RARELY_MET = 0.015
 
 
 class Sizer:
@@ -14,7 +17,8 @@ class Sizer:
     A size that the user gave ignores the first and obeys the second.
     """
 
-    def __init__(self, given: int | None, first: int | None = None) -> None:
+    def __init__(self, given: int | None, first: int | None = None, total: float = float("inf")) -> None:
+        self._rarely_met = max(SMALLEST_TUNED, total * RARELY_MET)
         self._given = given
         self._tuned = float(given or first or FIRST_SIZE)
         self._ceiling: float | None = None
@@ -38,7 +42,8 @@ class Sizer:
         # A batch cut short by a sparse stretch says nothing about a full one.
         if self._given is None and rows >= size:
             wanted = min(rows / max(time_load, 1e-6), rows * 4)
-            if time_load > 1:  # one stall is not a trend, so it costs half at most
+            wanted = min(wanted, max(self._rarely_met, rows / max(time_load, 1e-6) / 2))
+            if wanted < rows:  # one stall is not a trend, so it costs half at most
                 self._tuned = min(self._tuned, max(SMALLEST_TUNED, wanted, self._tuned / 2))
             elif wanted > self._tuned:
                 self._tuned = min(LARGEST_TUNED, wanted if time_load < 0.5 else (wanted + self._tuned) / 2)

@@ -43,6 +43,7 @@ class FastLane:
 
     def run(self, deadline: float) -> Outcome:
         self._outcome.load = fit_in_memory(self._connection, self._window)
+        rows: dict[KeyValue, Any] = {}
         try:
             with self._watch.watching():
                 rows = self._load()
@@ -54,6 +55,11 @@ class FastLane:
             if self._watch.rows is not None:
                 self._connection.exec_driver_sql(f"ROLLBACK TO {_SAVEPOINT}")
             raise
+        finally:
+            # A failed row's traceback is a cycle through these, and collecting it would stall a later batch.
+            rows.clear()
+            self._writes.clear()
+            self._watch.release()
         self._outcome.processed = self._watch.turn - len(self._outcome.failed)
         self._outcome.changed = len(self._changed - self._outcome.failed.keys())
         return self._outcome
@@ -103,7 +109,7 @@ class FastLane:
         self._forget_additions()
         if self._collection.selects_objects:
             self._session.in_place.flag(row, forget=True)
-            self._forget_changes(instance_state(row), row)
+            self._forget_changes(instance_state(row))
 
     def _take_values(self, _row: Any, values: dict[str, Any] | None) -> dict[str, Any] | None:
         if not values:
@@ -119,12 +125,12 @@ class FastLane:
         if not state.modified:
             return None
         values = self._rules.take_changes(self._connection, state, self._rules.model(type(row)))
-        self._forget_changes(state, row)
+        self._forget_changes(state)
         return values
 
-    def _forget_changes(self, state: compat.State, row: Any) -> None:
+    def _forget_changes(self, state: compat.State) -> None:
         self._watch.assigned.update(compat.old_values(state))
-        compat.mark_unchanged(state, row.__dict__, self._session.identity_map)
+        compat.mark_unchanged(state, self._session)
 
     def _take_additions(self) -> bool:
         with self._guard.watch(on=False):

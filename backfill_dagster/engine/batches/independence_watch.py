@@ -76,6 +76,10 @@ class IndependenceWatch:
                 sa.event.remove(session, event, listener)
         self._check_window()
 
+    def release(self) -> None:
+        self.rows = None
+        del self.prefetcher
+
     def leave(self, reason: str | None, *_: object, **__: object) -> NoReturn:
         raise self._session.guard.interrupt(NotIndependent(reason))
 
