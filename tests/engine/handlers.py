@@ -13,6 +13,7 @@ from sqlalchemy import orm
 from backfill_dagster import RowBackfill
 
 ROWS = 9
+ON_2_0 = sa.__version__.startswith("2.0.")
 metadata = sa.MetaData()
 
 
@@ -454,12 +455,23 @@ handlers = st.builds(
 ).filter(_is_judged_alike)
 
 
+class Session(orm.Session):
+    def execute(self, statement, *arguments, **options):
+        """Flushes before Core statements too, as SQLAlchemy does from 2.1 on and a backfill always has."""
+        if self.autoflush and not self._flushing:
+            self.flush()
+        return super().execute(statement, *arguments, **options)
+
+    def scalar(self, statement):
+        return self.execute(statement).scalar()
+
+
 def reference_loop(engine, handler):
     """Each row in key order, in a transaction and a session of its own. Returns the rows that failed."""
     failed = []
     for row_id in range(1, ROWS + 1):
         try:
-            with orm.Session(engine) as session, session.begin():
+            with (Session if ON_2_0 else orm.Session)(engine) as session, session.begin():
                 _handle_alone(session, handler, row_id)
         except Exception:
             failed.append(row_id)
