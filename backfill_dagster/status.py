@@ -154,6 +154,8 @@ class Summary(pydantic.BaseModel, frozen=True):
     batches: int = 0
     total: int | None = None
     total_is_estimate: bool = False
+    pass_total: int | None = None  # the rows of a retry under way, which `percent` and the ETA then follow
+    pass_handled: int | None = None
     percent: float | None = None
     rows_per_second: float | None = None
     eta_seconds: float | None = None
@@ -199,8 +201,10 @@ class Summary(pydantic.BaseModel, frozen=True):
         return self.processed + self.failed + self.skipped + self.in_doubt
 
     def progress(self) -> str:
-        about = "~" * self.total_is_estimate
-        parts = [f"{self.handled:,} of {about}{self.total or 0:,} rows ({self.percent or 0:g}%)"]
+        rows = f"{self.handled:,} of {'~' * self.total_is_estimate}{self.total or 0:,} rows"
+        if self.pass_total:
+            rows = f"{self.pass_handled:,} of {self.pass_total:,} rows retried"
+        parts = [f"{rows} ({self.percent or 0:g}%)"]
         if self.rows_per_second:
             parts += [
                 f"{self.rows_per_second:,.0f} rows/s",

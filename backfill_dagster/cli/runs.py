@@ -154,7 +154,9 @@ def _stop(
     targets: Sequence[Target] = location.chosen(name, tenant, all_tenants)
     if all_tenants:
         stops_runs = stop is not control.withdraw
-        targets = location.narrowed(targets, lambda s: s.queued or (stops_runs and s.status.rule.unfinished))
+        targets = location.narrowed(
+            targets, lambda s: s.queued or (stops_runs and (s.workers or s.status.rule.unfinished))
+        )
     summaries = list(location.each(targets, lambda target: stop(target, location.actor, why)))
     return Report(
         summaries if all_tenants else summaries[0],
@@ -164,6 +166,8 @@ def _stop(
 
 
 def _stopped(summary: Summary) -> str:
+    if summary.requested and not summary.status.rule.unfinished:
+        return f"The work on {summary.scope} will stop after the batch in flight."
     if summary.requested:
         return f"{summary.scope} will be {summary.requested.status} after the batch in flight."
     if summary.status in {Status.NOT_STARTED, Status.COMPLETED}:

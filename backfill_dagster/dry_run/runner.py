@@ -13,11 +13,10 @@ from typing import Any
 from backfill_dagster.backfill import EffectBackfill, overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Fault, Limits
-from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.database.statements import Statement
-from backfill_dagster.database.writing.session import run_hook
+from backfill_dagster.database.writing.session import batch_session, run_hook
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.dry_run.diffs import cut
 from backfill_dagster.dry_run.interception import unintercepted
@@ -25,9 +24,10 @@ from backfill_dagster.dry_run.remaining_work import RemainingWork
 from backfill_dagster.dry_run.report import Lane
 from backfill_dagster.dry_run.rollback_only import rollback_only
 from backfill_dagster.dry_run.side_effects import SideEffects
-from backfill_dagster.engine.batches.outcome import Outcome
-from backfill_dagster.engine.batches.rows import RowHandler
-from backfill_dagster.engine.batches.user_code import UserCode
+from backfill_dagster.engine.batches.effects import Call
+from backfill_dagster.engine.batches.handlers import Handled
+from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
+from backfill_dagster.engine.batches.pipeline import handler_for
 from backfill_dagster.engine.target import Target, session_on
 from backfill_dagster.engine.watchdog import Watchdog
 from backfill_dagster.errors import BackfillError, InvalidBackfill
@@ -41,6 +41,8 @@ LONGEST_ERROR = 300
 
 
 class DryRunner:
+    batch_open = False  # As the `Claims` of its handler, it commits nothing, so it leaves no batch open.
+
     def __init__(self, target: Target, remaining: RemainingWork, side_effects: SideEffects) -> None:
         self.target, self.remaining, self.side_effects = target, remaining, side_effects
         self.database, self.dialect = target.database, target.database.dialect
@@ -61,7 +63,7 @@ class DryRunner:
         if isinstance(self.backfill, EffectBackfill):
             run: Any = remaining.run or SimpleNamespace(id="dry run", **vars(target.scope))
             self.ledger = Ledger(run, self.backfill.ledger_scope)
-        self.user_code = UserCode(self.backfill, self.collection)
+        self.handler = handler_for(self.backfill, self.collection, claims=self)
         self._repeats_before_run = False
         self._free_until = 0.0
 
@@ -83,36 +85,55 @@ class DryRunner:
             with self._cutting_off(guard, self.limits.statement):
                 yield transaction, guard
 
-    def work(self, guard: StatementGuard, window: Window) -> Outcome:
+    def work(self, guard: StatementGuard, window: Window, *, hooks: bool = True) -> Outcome:
+        """`hooks` is False for the later rows of a batch that is worked on one row at a time."""
         guard.reset()
-        outcome = self.user_code.run(guard, window, HOLD_SECONDS)
+        self._guard, muted = guard, [] if hooks else ["before_batch", "after_batch"]
+        vars(self.backfill).update(dict.fromkeys(muted, lambda: None))
+        try:
+            outcome = self.handler.run(guard, window, HOLD_SECONDS).outcome
+        finally:
+            for name in muted:
+                delattr(self.backfill, name)
         if outcome.rows >= self._largest[0]:
             self._largest = outcome.rows, guard.statements
         return outcome
 
+    def carry_out(self, window: Window, calls: list[Call]) -> Handled:
+        """Perform effects without claims. A savepoint stands in for the transaction that would settle one."""
+        assert self.ledger is not None
+        outcome, guard = Outcome(), self._guard
+        for call in calls:
+            savepoint = guard.connection.begin_nested()
+            try:
+                with batch_session(guard) as session:
+                    if (row := call.load(session)) is not None:
+                        call.perform(session, row, self.ledger.idempotency_key(call.identity), lambda _: None)
+                        guard.on_statement = None
+                        call.write_values()
+                        outcome.processed += 1
+                        outcome.changed += call.changed
+            except Exception as error:
+                if faults.classify(self.dialect, error) is not Fault.ROW:
+                    raise
+                try:
+                    savepoint.close()  # A failed flush has rolled it back already.
+                except Exception:
+                    raise WindowFailed(error) from None  # The error took the whole transaction with it.
+                outcome.failed[call.identity], guard.error = error, None
+            else:
+                savepoint.commit()
+        return Handled(outcome)
+
     @property
     def lane(self) -> Lane | None:
-        handler, (rows, statements) = self.user_code.handler, self._largest
-        if self.ledger or not isinstance(handler, RowHandler) or not rows:
+        lanes, (rows, statements) = self.handler.lanes, self._largest
+        if not (lanes and rows):
             return None
-        why = handler.why_plain
+        why = lanes.why_plain
         return Lane(
             name="plain" if why else "fast", reason=why, statements_per_row=round(statements / rows, 4)
         )
-
-    def work_on_row(
-        self, guard: StatementGuard, window: Window, identity: KeyValue, *, hooks: bool = True
-    ) -> Outcome:
-        """`hooks` is False for the later rows of a batch that is worked on one row at a time."""
-        own: dict[str, Any] = {} if hooks else dict.fromkeys(["before_batch", "after_batch"], lambda: None)
-        if ledger := self.ledger:
-            own["idempotency_key"] = lambda _row: ledger.idempotency_key(identity)
-        vars(self.backfill).update(own)
-        try:
-            return self.work(guard, window)
-        finally:
-            for name in own:
-                delattr(self.backfill, name)
 
     def try_hook(self, name: str) -> None:
         """Call a hook that a run calls once. Every later transaction has what `before_run` writes."""

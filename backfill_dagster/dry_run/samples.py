@@ -107,7 +107,7 @@ class Sampler:
         try:
             with diffs.counting_writes(transaction, collection) as writes:
                 started = time.monotonic()
-                outcome = runner.work_on_row(guard, window, identity)
+                outcome = runner.work(guard, window)
                 self.seconds_per_row = min(self.seconds_per_row, time.monotonic() - started)
             if outcome.failed:
                 raise WindowFailed(outcome.failed[identity])

@@ -29,9 +29,9 @@ from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.rollback_only import rollback_only
 from backfill_dagster.dry_run.runner import DryRunner
 from backfill_dagster.dry_run.sample_rows import SampleRows
+from backfill_dagster.engine.batches.effects import EffectHandler
 from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.engine.garbage_collection import rare_garbage_collection
-from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
 from backfill_dagster.policy.lock_budget import GAP_SHARE, HOLD_SECONDS, LockBudget
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
 
@@ -80,7 +80,7 @@ class Timer:
         given, rows = runner.settings.batch_size, max(rows, 1)
         if runner.ledger:
             per_row += LEDGER_STATEMENTS * self._statement + 2 * commit
-            size = given or max(SMALLEST_TUNED, int(EFFECT_BATCH_SECONDS / per_row))
+            size = given or max(SMALLEST_TUNED, int(EffectHandler.batch_seconds / per_row))
             work, batches, per_batch = rows * per_row, math.ceil(rows / size), 2 * per_batch
         else:
             size = given or self._sizer.size
@@ -124,8 +124,8 @@ class Timer:
                         started = time.monotonic()
                         until = started + self._lock_budget.hold_seconds
                         while rows and block.rows < EFFECTS_PER_TRANSACTION and time.monotonic() < until:
-                            identity, window = rows.pop()
-                            outcome = runner.work_on_row(guard, window, identity, hooks=not self.tried)
+                            _, window = rows.pop()
+                            outcome = runner.work(guard, window, hooks=not self.tried)
                             block.rows += outcome.rows
                             self.tried, self.failed = self.tried + 1, self.failed + len(outcome.failed)
                         if block.rows:

@@ -134,10 +134,12 @@ def _stop(
     target: Target, verb: str, actor: str, reason: str, queued: Collection[Action], stop: Stop | None
 ) -> Summary:
     run, withdrawn = None, 0
-    if target.store.version():  # a mistaken command creates no tables
+    if target.store.version():  # A mistaken command creates no tables.
         with target.transaction() as state:
             withdrawn = state.queue.withdraw(target.scope, queued, reason)
-            run = state.runs.unfinished(target.scope) if stop else None
+            if stop:  # A retry may be working on a run that has ended.
+                live = state.shards.live(target.scope)
+                run = state.runs.get(live[0].run_id) if live else state.runs.unfinished(target.scope)
             if run or withdrawn:
                 message = f"{actor} asked to {verb} {'it' if stop else 'what was queued'}."
                 state.record_event(EventKind.REQUESTED, run.id if run else None, message, actor)

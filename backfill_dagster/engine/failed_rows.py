@@ -11,12 +11,12 @@ from backfill_dagster.advice import NextStep
 from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.engine import control
+from backfill_dagster.engine.batches.worker import HeldShard
 from backfill_dagster.engine.finish import verify
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import guard_objections, refuse
-from backfill_dagster.engine.shard import AttemptFailed, attempt, retry_rows
+from backfill_dagster.engine.shard import WHOLE_RUN, AttemptFailed, attempt, retry_rows
 from backfill_dagster.engine.target import Target
-from backfill_dagster.engine.worker import Hold
 from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
@@ -72,13 +72,14 @@ def retry_failed(launch: Launch) -> Summary:
     with launch.answering_errors(BackfillError, unless=AttemptFailed):
         with target.store.reading() as state:
             due = state.failed_rows.choose(target.scope, launch.spec.retry_keys, in_doubt=False)
+        stop = None
         for run, rows in due:
             chosen = dict(islice(rows.items(), limit))
             limit = limit and limit - len(chosen)
-            if chosen and not launch.interruption():
-                attempt(launch, run, 0, partial(_retry, rows=chosen), any_status=True)
+            if chosen and not (stop or launch.interruption()):
+                stop = attempt(launch, run, WHOLE_RUN, partial(_retry, rows=chosen))
             summary = launch.summary_of(run.id)
-            if summary.status is not Status.CANCELLED or summary.left_over:  # it can never be done
+            if summary.status is not Status.CANCELLED or summary.left_over:  # A cancelled run is never done.
                 results.append(summary)
     launch.answer_request()
     return min(results, key=lambda summary: summary.done) if results else control.status(target)
@@ -107,20 +108,20 @@ def forget_run(target: Target, actor: str, run_id: str) -> None:
         state.record_event(EventKind.REQUESTED, run_id, message, actor)
 
 
-def _retry(hold: Hold, rows: dict[KeyValue, int]) -> Stop | None:
-    target, actor = hold.launch.target, hold.launch.actor
-    refuse(guard_objections(target, hold.backfill))
+def _retry(held: HeldShard, rows: dict[KeyValue, int]) -> Stop | None:
+    target, actor = held.launch.target, held.launch.actor
+    refuse(guard_objections(target, held.backfill))
     with target.transaction() as state:
         message = f"{actor} is retrying {len(rows):,} failed row(s)."
-        state.record_event(EventKind.REQUESTED, hold.run.id, message, actor)
-    if stop := retry_rows(hold, rows):
+        state.record_event(EventKind.REQUESTED, held.run.id, message, actor)
+    if stop := retry_rows(held, rows):
         return stop
-    verify(hold)
+    verify(held)
     return None
 
 
 def _settle(target: Target, actor: str, labels: Sequence[str], verdict: Verdict) -> int:
-    if not target.store.version():  # a mistaken command creates no tables
+    if not target.store.version():  # A mistaken command creates no tables.
         return 0
     scope = target.scope
     with target.transaction() as state:
@@ -138,9 +139,9 @@ def _settle(target: Target, actor: str, labels: Sequence[str], verdict: Verdict)
             _keep_listed(state, due, shared_ledger=shares_ledger(target.cls))
     for run, _ in due:
         if run.status is Status.COMPLETED and not has_worker:
-            with target.log_errors(f"Verifying run {run.id}"):  # the rows are settled all the same
+            with target.log_errors(f"Verifying run {run.id}"):  # The rows stay settled if this fails.
                 needed = overrides(target.cls, "verify")
-                attempt(Launch(target, actor=actor), run, 0, verify, any_status=True, need_secrets=needed)
+                attempt(Launch(target, actor=actor), run, WHOLE_RUN, verify, need_secrets=needed)
     return len({identity for _, rows in due for identity in rows})
 
 
@@ -148,9 +149,8 @@ def _settle_rows(
     state: StateTransaction, ledger: Ledger, run: Run, rows: dict[KeyValue, int], actor: str, verdict: Verdict
 ) -> None:
     connection = state.connection
-    state.shards.adjust(
-        run.id, Counters()
-    )  # takes the shard's lock, and so waits for a batch that retries them
+    # This takes the shard's lock, and so waits for a batch that is retrying these rows.
+    state.shards.adjust(run.id, Counters())
     listed = list(failures.attempts_of(connection, run.id, list(rows)))
     if verdict == "released":
         error = f"Released by {actor}: the effect did not happen."

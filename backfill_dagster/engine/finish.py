@@ -5,11 +5,11 @@ from __future__ import annotations
 from backfill_dagster.backfill import overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.writing.session import run_hook
+from backfill_dagster.engine.batches.worker import HeldShard
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.shard import attempt, retry_rows
+from backfill_dagster.engine.shard import WHOLE_RUN, attempt, retry_rows
 from backfill_dagster.engine.start import run_of
 from backfill_dagster.engine.target import HOOK_LIMITS, objection_in, session_on
-from backfill_dagster.engine.worker import Hold
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state import failures
@@ -24,18 +24,18 @@ def finish(launch: Launch) -> Summary:
     with launch.target.store.reading() as state:
         walked = all(shard.finished for shard in state.shards.of_run(run.id))
     if walked and not run.verified:
-        attempt(launch, run, 0, _complete, any_status=run.status is Status.COMPLETED)
+        attempt(launch, run, WHOLE_RUN if run.status is Status.COMPLETED else 0, _complete)
     summary = launch.summary_of(run.id)
     if summary.status is Status.COMPLETED:
         launch.answer_request()
     return summary
 
 
-def verify(hold: Hold) -> None:
+def verify(held: HeldShard) -> None:
     """A completed run with no rows left over is done once `verify` passes."""
-    target, backfill, problem = hold.launch.target, hold.backfill, None
+    target, backfill, problem = held.launch.target, held.backfill, None
     with target.store.reading(HOOK_LIMITS) as state:
-        run = state.runs.get(hold.run.id)
+        run = state.runs.get(held.run.id)
         if run.status is not Status.COMPLETED or run.verified or state.shards.total(run.id).left_over:
             return
         try:
@@ -51,18 +51,18 @@ def verify(hold: Hold) -> None:
         _record_completion(state, state.summaries.of_run(run.id, params=False))
 
 
-def _complete(hold: Hold) -> Stop | None:
-    target, backfill = hold.launch.target, hold.backfill
+def _complete(held: HeldShard) -> Stop | None:
+    target, backfill = held.launch.target, held.backfill
     idempotent = getattr(backfill, "idempotent", False)
     if idempotent:
         with target.store.reading() as state:
-            doubts = state.failed_rows.doubts_of(hold.run.id)
-        if stop := retry_rows(hold, doubts):
+            doubts = state.failed_rows.doubts_of(held.run.id)
+        if stop := retry_rows(held, doubts):
             return stop
     with target.transaction(HOOK_LIMITS) as state:
-        run = state.runs.get(hold.run.id)
+        run = state.runs.get(held.run.id)
         going_on = run.status is Status.RUNNING and not run.stop_request
-        if going_on and hold.lease.note(state.connection, performing=None):  # and the shard is still ours
+        if going_on and held.lease.note(state.connection, performing=None):  # This is the fence.
             if overrides(backfill, "after_run"):
                 with session_on(backfill, target.database, state.connection, ddl=True) as session:
                     run_hook(session, backfill.after_run)
@@ -70,9 +70,9 @@ def _complete(hold: Hold) -> Stop | None:
             if idempotent:
                 _clear_answered_doubts(state, getattr(backfill, "ledger_scope", ""))
             summary = state.summaries.of_run(run.id, params=False)
-            if summary.left_over:  # otherwise `verify` has the last word
+            if summary.left_over:  # Otherwise `verify` records the completion.
                 _record_completion(state, summary)
-    verify(hold)
+    verify(held)
     return None
 
 

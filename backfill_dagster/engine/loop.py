@@ -5,103 +5,94 @@ from __future__ import annotations
 import time
 
 from backfill_dagster.database.faults import TooMany
-from backfill_dagster.engine.batches.effects import EffectBatches
-from backfill_dagster.engine.batches.pipeline import Attempt, Committed, run_batch
-from backfill_dagster.engine.batches.retry import BatchRetry
-from backfill_dagster.engine.batches.rows import RowHandler, lane_sentence
-from backfill_dagster.engine.batches.user_code import UserCode
+from backfill_dagster.engine.batches.pipeline import PendingBatch, Pipeline
+from backfill_dagster.engine.batches.recovery import Recovery
+from backfill_dagster.engine.batches.rows import lane_sentence
+from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.engine.progress import Progress
 from backfill_dagster.engine.stopping import Stopping
-from backfill_dagster.engine.worker import Worker
 from backfill_dagster.policy.lock_budget import LockBudget
 from backfill_dagster.policy.sizing import Sizer
 from backfill_dagster.status import Stop, StopCode
-
-EFFECT_BATCH_SECONDS = 1.0  # effects hold no locks, so their size only sets how often the throttle is asked
 
 
 class Loop:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._sizer = Sizer(worker.settings.batch_size, first=10 if worker.performs_effects else None)
-        self._user_code = UserCode(worker.backfill, worker.collection)
+        self._pipeline = Pipeline(worker, self._after_row)
+        self._sizer = Sizer(worker.settings.batch_size, self._pipeline.handler.first_size)
         self._pacer = Pacer(worker)
         self._progress = Progress(worker, self._pacer)
-        self._stopping = Stopping(worker)
-        self._effects = EffectBatches(worker, self._after_effect) if worker.performs_effects else None
-        self._lock_budget = self._measure()
+        self.stopping = Stopping(worker)
+        self._lock_budget = self._measure_lock_budget()
 
     def run(self) -> Stop | None:
-        """Work until the shard is finished (None) or there is a reason to stop."""
-        worker, retry, first = self._worker, BatchRetry(self._worker, self._sizer), True
+        """Work until the pass is finished (None) or there is a reason to stop."""
+        recovery, rested = Recovery(self._worker, self._sizer), True
         while True:
             began = time.monotonic()
-            attempt = Attempt(self._sizer.size, self._seconds_allowed(), retry.wait_for_lock, retry.blamed)
+            seconds = float("inf") if self._worker.settings.batch_size else self._lock_budget.hold_seconds
+            batch = PendingBatch(self._sizer.size, seconds, recovery.wait_for_lock, recovery.blamed)
             try:
-                if stop := self._stopping.reason() or self._obey_throttle(attempt, first=first):
+                if stop := self.stopping.reason() or self._obey_throttle(batch, rested=rested):
                     return stop
                 began = time.monotonic()
-                batch = (
-                    self._effects.run_batch(attempt)
-                    if self._effects
-                    else run_batch(worker, self._user_code, attempt)
-                )
+                result = self._pipeline.run(batch)
             except (Exception, TooMany) as error:
-                answer, first = retry.absorb(error, attempt), True
+                answer, rested = recovery.absorb(error, batch), True
                 self._leave_a_gap(began, None)
-                if stop := answer if isinstance(answer, Stop) else self._stopping.wait(answer):
+                if stop := answer if isinstance(answer, Stop) else self.stopping.wait(answer):
                     return stop
                 continue
-            retry, first = BatchRetry(worker, self._sizer), not batch.rows
-            self._committed(attempt, batch)
-            if batch.last:
-                return self._stopping.tripped  # so that `after_run` does not follow a broken run
-            if batch.stopped and (stop := self._stopping.requested()):
+            recovery, rested = Recovery(self._worker, self._sizer), not result.rows
+            self._after_batch(batch, result)
+            if result.last:
+                return self.stopping.tripped  # `after_run` must not follow a run that tripped the breaker.
+            if result.stopped and (stop := self.stopping.requested()):
                 return stop
-            self._leave_a_gap(began, batch.other_writers_mark)
+            self._leave_a_gap(began, result.other_writers_mark)
 
     def _leave_a_gap(self, began: float, other_writers_mark: object) -> None:
         now = time.monotonic()
         if gap := self._lock_budget.gap_after(now - began, other_writers_mark, now):
             time.sleep(gap)
 
-    def _obey_throttle(self, attempt: Attempt, *, first: bool) -> Stop | None:
-        """Wait for as long as the throttle says, and size the attempt. `first` skips the ordinary sleep."""
+    def _obey_throttle(self, batch: PendingBatch, *, rested: bool) -> Stop | None:
+        """Wait for as long as the throttle says, and size the batch. `rested` skips the ordinary sleep."""
         while True:
-            pace = self._pacer.next(attempt.size)
+            pace = self._pacer.next(batch.size)
             if pace.state == "pause":
                 return Stop(StopCode.THROTTLE, pace.sentence)
             self._progress.report_if_due()
-            if stop := self._stopping.wait(0 if first and pace.size else pace.sleep, held=not pace.size):
+            if stop := self.stopping.wait(0 if rested and pace.size else pace.sleep, held=not pace.size):
                 return stop
             if pace.size:
-                attempt.size = pace.size
+                batch.size = pace.size
                 return None
 
-    def _committed(self, attempt: Attempt, batch: Committed) -> None:
-        self._lock_budget.commit_took(batch.commit_seconds)
-        budget = EFFECT_BATCH_SECONDS if self._effects else self._lock_budget.hold_seconds
-        size = batch.rows if batch.ended_early else attempt.size
-        self._sizer.committed(size, batch.rows, batch.seconds / budget, batch.load)
-        self._pacer.committed(None if self._effects or attempt.wait_for_lock else batch.seconds, batch.rows)
-        self._stopping.committed(batch)
-        self._progress.committed(batch)
-        handler = self._user_code.handler
-        if batch.rows and not self._effects and isinstance(handler, RowHandler):
-            self._pacer.say_once(lane_sentence(handler.why_plain))
+    def _after_batch(self, batch: PendingBatch, result: BatchResult) -> None:
+        handler = self._pipeline.handler
+        self._lock_budget.commit_took(result.commit_seconds)
+        time_load = result.seconds / (handler.batch_seconds or self._lock_budget.hold_seconds)
+        size = result.rows if result.ended_early else batch.size
+        self._sizer.committed(size, result.rows, time_load, result.load)
+        # Time spent waiting for a receiver or for a lock says nothing about the load on the database.
+        self._report(result, result.seconds if handler.holds_locks and not batch.wait_for_lock else None)
+        if result.rows and handler.lanes:
+            self._pacer.say_once(lane_sentence(handler.lanes.why_plain))
 
-    def _after_effect(self, row: Committed) -> bool:
-        self._pacer.committed(None, row.rows)
-        self._stopping.committed(row)
-        self._progress.committed(row)
+    def _after_row(self, result: BatchResult) -> bool:
+        self._report(result, None)
         self._progress.report_if_due()
-        return self._stopping.reason() is not None
+        return self.stopping.reason() is not None
 
-    def _seconds_allowed(self) -> float:
-        return float("inf") if self._worker.settings.batch_size else self._lock_budget.hold_seconds
+    def _report(self, result: BatchResult, database_seconds: float | None) -> None:
+        self._pacer.committed(database_seconds, result.rows)
+        self.stopping.committed(result)
+        self._progress.committed(result)
 
-    def _measure(self) -> LockBudget:
+    def _measure_lock_budget(self) -> LockBudget:
         dialect, trips = self._worker.database.dialect, []
         with self._worker.database.reading() as connection:
             for _ in range(3):

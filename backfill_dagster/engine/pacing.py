@@ -8,8 +8,8 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from backfill_dagster.database.connect import Database
+from backfill_dagster.engine.batches.worker import Worker
 from backfill_dagster.engine.target import Target
-from backfill_dagster.engine.worker import Worker
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.events import EventKind
 from backfill_dagster.policy.throttle import Pace, Reading, Throttle

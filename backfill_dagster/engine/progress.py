@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import time
 
-from backfill_dagster.engine.batches.pipeline import Committed
+from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.engine.pacing import Pacer
-from backfill_dagster.engine.worker import Worker
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.state import failures
 
-REPORT_SECONDS = 3.0
+FIRST_REPORT_SECONDS, REPORT_SECONDS = 1.0, 3.0
 FIGURES = {
     *("processed", "changed", "failed", "skipped", "in_doubt", "total", "percent"),
-    *("rows_per_second", "eta_seconds", "lag_seconds"),
+    *("rows_per_second", "eta_seconds", "lag_seconds", "pass_total", "pass_handled"),
 }
 
 
@@ -21,13 +20,13 @@ class Progress:
     def __init__(self, worker: Worker, pacer: Pacer) -> None:
         self._worker, self._pacer = worker, pacer
         self._since = time.monotonic()
-        self._due = self._since + 1
+        self._due = self._since + FIRST_REPORT_SECONDS
         self._rows = 0
         self._rate: float | None = None
         self._slowest = 0.0
         self._throttle: str | None = None
 
-    def committed(self, batch: Committed) -> None:
+    def committed(self, batch: BatchResult) -> None:
         target, backfill = self._worker.target, self._worker.backfill
         rows = batch.counters.processed + batch.counters.skipped + len(batch.failed)
         self._rows += rows
@@ -53,7 +52,7 @@ class Progress:
             return
         worker, latest = self._worker, self._rows / max(moment - self._since, 1e-3)
         self._rate = latest if self._rate is None else (self._rate + latest) / 2
-        # On the batch's own connection, which SQLite then does not take for another writer.
+        # This uses the batch's own connection, or SQLite would take it for another writer.
         with worker.transaction():
             state = worker.target.store.on(worker.connection)
             worker.lease.note(

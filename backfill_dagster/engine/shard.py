@@ -15,16 +15,15 @@ from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
-from backfill_dagster.database.reading.windows import Windows, windows_for
+from backfill_dagster.engine.batches.passes import Pass, Retry, Walk
+from backfill_dagster.engine.batches.worker import HeldShard, Worker
 from backfill_dagster.engine.garbage_collection import rare_garbage_collection
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.loop import Loop
 from backfill_dagster.engine.plan import already_running, changed_walk, refuse
-from backfill_dagster.engine.retry_windows import RetryWindows
 from backfill_dagster.engine.start import run_of
 from backfill_dagster.engine.target import read_collection
 from backfill_dagster.engine.transient_errors import retry_transient
-from backfill_dagster.engine.worker import Hold, Worker
 from backfill_dagster.errors import BackfillError, InvalidBackfill, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.policy import retries
@@ -35,6 +34,8 @@ from backfill_dagster.state.lease import Lease, LeaseLost
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.store import StateTransaction
 from backfill_dagster.status import Status, Stop, StopCode, Summary
+
+WHOLE_RUN = None  # In place of a shard: the run may have any status, but no other worker.
 
 
 class AttemptFailed(BackfillError):
@@ -52,88 +53,109 @@ def walk(launch: Launch, shard: int) -> Summary:
     return launch.summary_of(run.id)
 
 
-def retry_rows(hold: Hold, due: dict[KeyValue, int]) -> Stop | None:
-    if not due:
-        return None
-    return _loop(hold, lambda collection: RetryWindows(collection, hold.run.id, due), retrying=True)
+def retry_rows(held: HeldShard, due: dict[KeyValue, int]) -> Stop | None:
+    database = held.launch.target.database
+    return _run_pass(held, partial(Retry, database=database, lease=held.lease, due=due)) if due else None
 
 
 def attempt(
     launch: Launch,
     run: Run,
-    shard: int,
-    body: Callable[[Hold], Stop | None],
+    shard: int | None,
+    body: Callable[[HeldShard], Stop | None],
     *,
-    any_status: bool = False,
     need_secrets: bool = True,
-) -> None:
-    """Run `body` holding the shard. A run that has stopped is left alone, unless `any_status`."""
+) -> Stop | None:
+    """Run `body` holding a shard of a running run, or `WHOLE_RUN`. Returns the stop that `body` met."""
     target, database, worker = launch.target, launch.target.database, secrets.token_hex(8)
     with target.store.reading() as state:
         backfill = target.instance(state.runs.params(run.id), need_secrets=need_secrets)
     settings = launch.settings_for(backfill, run)
-    target.store.await_heartbeats(target.scope, shard)
+    target.store.await_heartbeats(target.scope, shard or 0)
     with heartbeat.staying_alive(database, worker, settings.lease_seconds):
-        hold = _claim(launch, run.id, shard, worker, backfill, settings, any_status=any_status)
-        if hold is None:
-            return
+        held = _claim(launch, run.id, shard, worker, backfill, settings)
+        if held is None:
+            return None
         try:
-            stop = body(hold)
+            stop = body(held)
         except LeaseLost:
             raise
         except (Exception, BatchTimeout) as error:
             failure = error
         except BaseException:
             reason = "Interrupted. The batch in flight was rolled back."
-            _release(hold, Stop(StopCode.CTRL_C, reason, launch.actor))
+            _release(held, Stop(StopCode.CTRL_C, reason, launch.actor))
             raise
         else:
-            retry_transient(database, partial(_release, hold, stop))
-            return
-        _fail(hold, failure)  # outside the handler, so that no driver's message is chained to what is raised
+            retry_transient(database, partial(_release, held, stop))
+            return stop
+        _fail(held, failure)  # Inside `except`, the driver's message would be chained to what this raises.
+    return None
 
 
-def _walk(hold: Hold) -> Stop | None:
-    last = hold.lease.last_key
-    return _loop(hold, partial(windows_for, last=last), retrying=False) if last else None
+def _walk(held: HeldShard) -> Stop | None:
+    last = held.lease.last_key
+    return _run_pass(held, partial(Walk, last=last)) if last else None
 
 
-def _loop(hold: Hold, windows: Callable[[Collection], Windows], *, retrying: bool) -> Stop | None:
-    target = hold.launch.target
-    collection = read_collection(target, hold.backfill)
-    refuse(changed_walk(hold.run, collection))
+def _run_pass(held: HeldShard, pass_over: Callable[[Collection], Pass]) -> Stop | None:
+    target = held.launch.target
+    collection = read_collection(target, held.backfill)
+    refuse(changed_walk(held.run, collection))
+    pass_ = pass_over(collection)
     with target.database.connect() as connection:
-        worker = Worker(hold, connection, collection, windows(collection), retrying=retrying)
+        worker = Worker(held, connection, collection, pass_)
         try:
             with worker.watchdog, rare_garbage_collection():
-                return retry_transient(target.database, partial(Loop, worker)).run()
+                loop = retry_transient(target.database, partial(Loop, worker))
+                return loop.run() if held.run.status is Status.RUNNING else _with_tries(held, loop)
         finally:
-            connection.invalidate()  # so that nothing of this worker's session is handed on
+            connection.invalidate()  # The pool must not hand on this worker's session settings.
+
+
+def _with_tries(held: HeldShard, loop: Loop) -> Stop | None:
+    """Nothing relaunches a run that is not running, so its worker makes the attempts and keeps the lease."""
+    target, settings = held.launch.target, held.settings
+    attempts = exceptions = 0
+    while True:
+        rows_before = loop.stopping.rows
+        try:
+            return loop.run()
+        except LeaseLost:
+            raise
+        except (Exception, BatchTimeout) as error:
+            attempts, exceptions = 1 if loop.stopping.rows > rows_before else attempts + 1, exceptions + 1
+            spent = retries.reason_to_give_up(settings, attempts, exceptions, settings.retry_until, now())
+            if spent or _is_hopeless(held, error):
+                raise
+            problem = _problem(held, error)
+        with target.transaction() as state:
+            retry = _record_retry(held, state, problem, attempts)
+        if stop := loop.stopping.wait(retry.delay):
+            return stop
 
 
 def _claim(
     launch: Launch,
     run_id: str,
-    index: int,
+    index: int | None,
     worker: str,
     backfill: Backfill,
     settings: LaunchSettings,
-    *,
-    any_status: bool,
-) -> Hold | None:
+) -> HeldShard | None:
     target = launch.target
     with target.transaction() as state:
         run = state.apply_stop_request(run_id)
         running = run.status is Status.RUNNING
-        if run.stop_request or not (running or any_status):
+        if run.stop_request or not (running or index is WHOLE_RUN):
             return None
-        for held in state.shards.held(target.scope):
-            is_wanted = (held.run_id, held.shard) == (run.id, index)
-            if held.alive and (is_wanted or held.run_id != run.id or any_status):
-                raise already_running(target.scope, held.worker_name)
+        for other in state.shards.held(target.scope):
+            is_wanted = (other.run_id, other.shard) == (run.id, index or 0)
+            if other.alive and (is_wanted or other.run_id != run.id or index is WHOLE_RUN):
+                raise already_running(target.scope, other.worker_name)
             if is_wanted:
-                state.revoke(held)
-        shard = state.shards.of_run(run.id)[index]
+                state.revoke(other)
+        shard = state.shards.of_run(run.id)[index or 0]
         spent = shard.attempts and retries.reason_to_give_up(
             settings, shard.attempts, 0, run.retry_until, now()
         )
@@ -141,7 +163,7 @@ def _claim(
             name = f"{launch.actor} (process {os.getpid()} on {socket.gethostname()})"
             lease = Lease.claim(state.connection, shard, worker, name)
             heartbeat.register(target.database, state.connection, worker, settings.lease_seconds)
-            return Hold(launch, state.runs.update(run, retry_at=None), lease, backfill, settings)
+            return HeldShard(launch, state.runs.update(run, retry_at=None), lease, backfill, settings)
         error = BackfillError(f"{spent} The last one ended without finishing.")
         gave_up = state.stop(run, Stop(StopCode.ERROR, error.facts))
     if gave_up:
@@ -149,59 +171,76 @@ def _claim(
     return None
 
 
-def _release(hold: Hold, stop: Stop | None) -> None:
-    with hold.launch.target.transaction() as state:
-        if hold.lease.release(state.connection, attempts=0):
-            run = state.runs.update(hold.run)
+def _release(held: HeldShard, stop: Stop | None) -> None:
+    with held.launch.target.transaction() as state:
+        if held.lease.release(state.connection, attempts=0):
+            run = state.runs.update(held.run)
             if stop and run.status is Status.RUNNING:
                 state.runs.request_stop(run, stop)
-        state.apply_stop_request(hold.run.id)
+            elif stop:  # The run's status will not show it.
+                state.record_event(
+                    EventKind.NOTE, run.id, f"The launch ended early. {stop.reason}", stop.actor
+                )
+        state.apply_stop_request(held.run.id)
 
 
-def _fail(hold: Hold, error: BaseException) -> None:
-    """Record the failed attempt. Raise AttemptFailed if another is due, or an error that the run lacks."""
-    launch, target, place = hold.launch, hold.launch.target, faults.place(error)
-    problem = target.describe(error).rstrip(".") + (f" (at {place})." if place else ".")
-    hopeless = faults.classify(target.database.dialect, error) is Fault.BUG
+def _fail(held: HeldShard, error: BaseException) -> None:
+    """Record the failed attempt. Raises if another is due, or if the run's status cannot show the error."""
+    launch, target = held.launch, held.launch.target
+    problem, hopeless = _problem(held, error), _is_hopeless(held, error)
     # If the database cannot be told, the next attempt finds this one in the count all the same.
-    retry: AttemptFailed | None = AttemptFailed(problem, retries.backoff_after(hold.settings, 1))
+    retry: AttemptFailed | None = AttemptFailed(problem, retries.backoff_after(held.settings, 1))
     try:
         with target.transaction() as state:
-            recorded, gave_up = _record_failure(hold, state, problem, hopeless=hopeless)
+            recorded, gave_up = _record_failure(held, state, problem, hopeless=hopeless)
         retry = recorded
     except Exception as unrecorded:
         if faults.classify(target.database.dialect, unrecorded) not in faults.PASSING:
             raise
         gave_up = False
     if gave_up:
-        _call_on_failure(launch, hold.backfill, error)
+        _call_on_failure(launch, held.backfill, error)
     if hopeless and isinstance(error, Refused):
-        raise InvalidBackfill(error.facts, launch.summary_of(hold.run.id), advice=error.advice)
-    if hold.run.status is not Status.RUNNING:
-        raise BackfillError(problem, launch.summary_of(hold.run.id))
+        raise InvalidBackfill(error.facts, launch.summary_of(held.run.id), advice=error.advice)
+    if held.run.status is not Status.RUNNING:
+        raise BackfillError(problem, launch.summary_of(held.run.id))
     if retry:
         raise retry
 
 
 def _record_failure(
-    hold: Hold, state: StateTransaction, problem: str, *, hopeless: bool
+    held: HeldShard, state: StateTransaction, problem: str, *, hopeless: bool
 ) -> tuple[AttemptFailed | None, bool]:
     """The retry that is allowed, if any, and whether this was the attempt that failed the run."""
-    if not hold.lease.release(state.connection):
+    if not held.lease.release(state.connection):
         raise LeaseLost
-    run, attempts = state.runs.get(hold.run.id), hold.lease.attempts(state.connection)
+    run, attempts = state.runs.get(held.run.id), held.lease.attempts(state.connection)
     run = state.runs.update(run, exceptions=run.exceptions + 1)
-    spent = retries.reason_to_give_up(hold.settings, attempts, run.exceptions, run.retry_until, now())
+    spent = retries.reason_to_give_up(held.settings, attempts, run.exceptions, run.retry_until, now())
     if run.status is Status.RUNNING and (hopeless or spent):
         return None, state.stop(run, Stop(StopCode.ERROR, problem if hopeless else f"{problem} {spent}"))
     if run.status is not Status.RUNNING or run.stop_request:
         state.apply_stop_request(run.id)
         return None, False
-    delay = retries.backoff_after(hold.settings, attempts)
-    state.runs.update(run, retry_at=now() + timedelta(seconds=delay))
+    retry = _record_retry(held, state, problem, attempts)
+    state.runs.update(run, retry_at=now() + timedelta(seconds=retry.delay))
+    return retry, False
+
+
+def _record_retry(held: HeldShard, state: StateTransaction, problem: str, attempts: int) -> AttemptFailed:
+    delay = retries.backoff_after(held.settings, attempts)
     message = f"Attempt {attempts} failed: {problem} The next is in {delay:g} s."
-    state.record_event(EventKind.RETRYING, run.id, message, attempt=attempts, delay=delay)
-    return AttemptFailed(message, delay), False
+    state.record_event(EventKind.RETRYING, held.run.id, message, attempt=attempts, delay=delay)
+    return AttemptFailed(message, delay)
+
+
+def _problem(held: HeldShard, error: BaseException) -> str:
+    place = faults.place(error)
+    return held.launch.target.describe(error).rstrip(".") + (f" (at {place})." if place else ".")
+
+
+def _is_hopeless(held: HeldShard, error: BaseException) -> bool:
+    return faults.classify(held.launch.target.database.dialect, error) is Fault.BUG
 
 
 def _call_on_failure(launch: Launch, backfill: Backfill, error: BaseException) -> None:

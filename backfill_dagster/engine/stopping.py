@@ -7,11 +7,10 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
-from backfill_dagster.engine.batches.pipeline import Committed
-from backfill_dagster.engine.worker import Worker
+from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.errors import Unreachable
 from backfill_dagster.policy.breaker import Breaker
-from backfill_dagster.status import Status, Stop, StopCode
+from backfill_dagster.status import Stop, StopCode
 
 NAP = 0.05
 REQUEST_POLL = 0.25
@@ -21,14 +20,15 @@ class Stopping:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._settings = worker, worker.settings
         self._breaker = Breaker(self._settings.breaker_ratio, self._settings.breaker_min_rows)
-        self.tripped: Stop | None = None  # the circuit breaker
+        self.tripped: Stop | None = None  # The circuit breaker sets this.
         self._started = self._asked_at = time.monotonic()
-        self._batches = 0
+        self._batches = self.rows = 0
 
-    def committed(self, batch: Committed) -> None:
+    def committed(self, batch: BatchResult) -> None:
         self._batches += batch.counters.batches
-        if self._worker.retrying:
-            return  # these rows have all failed before, so their failures say nothing about the code
+        self.rows += batch.rows
+        if not self._worker.pass_.trips_breaker:
+            return
         failed = len(batch.failed)
         reason = self._breaker.record(batch.counters.processed + failed, failed)
         if failed and not reason:
@@ -41,6 +41,7 @@ class Stopping:
             self.tripped = Stop(StopCode.BREAKER, reason)
 
     def reason(self, *, held: bool = False) -> Stop | None:
+        """A slice gets through at least one row, unless the throttle holds it (`held`)."""
         settings, elapsed = self._settings, time.monotonic() - self._started
         if stop := self.tripped or self._worker.launch.interruption():
             return stop
@@ -48,16 +49,14 @@ class Stopping:
             return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._batches:,} batch(es), as asked.")
         # A queued slice does not end while the throttle holds it. The next slice would start
         # `lag_timeout` again, and the run would never pause.
-        queued = self._worker.launch.request_id and not held and not self._worker.retrying
+        queued = self._worker.launch.request_id and not held and self._worker.pass_.continued_by_sensor
         limit = settings.max_seconds or (settings.slice_seconds if queued else None)
-        if limit and elapsed >= limit and (self._batches or held):
+        if limit and elapsed >= limit and (self.rows or held):
             return Stop(StopCode.MAX_SECONDS, f"Stopped after {limit:g} s, as asked.")
         return None
 
     def requested(self) -> Stop | None:
         self._asked_at = time.monotonic()
-        if self._worker.run.status != Status.RUNNING:
-            return None
         with suppress(sa.exc.DBAPIError, Unreachable), self._worker.target.store.reading() as state:
             return state.runs.get(self._worker.run.id).stop_request
         return None

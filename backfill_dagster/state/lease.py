@@ -35,6 +35,8 @@ class Checkpoint:
     sequence: int
     performing: str | None
     stop_requested: bool
+    batch_open: bool
+    pass_handled: int | None
 
 
 class Lease:
@@ -45,7 +47,9 @@ class Lease:
         self._row = sa.and_(shards.c.run_id == self.run_id, shards.c.shard == self.shard)
         self._ours = sa.and_(self._row, shards.c.epoch == shard.epoch + 1)
         request = sa.select(runs.c.request_code).where(runs.c.id == self.run_id).scalar_subquery()
-        self._state = [shards.c.cursor_key, shards.c.finished, shards.c.sequence, shards.c.performing]
+        self._state = shards.c[
+            "cursor_key", "finished", "sequence", "performing", "batch_open", "pass_handled"
+        ]
         self._open = shards.update().where(self._ours).values(sequence=shards.c.sequence + 1)
         self._read = sa.select(*self._state, request).where(self._ours)
         self._open_and_read = self._open.returning(*self._state, request)
@@ -73,25 +77,19 @@ class Lease:
             row = connection.execute(self._read).first()
         if row is None:
             raise LeaseLost
-        cursor, finished, sequence, performing, request = row
-        return Checkpoint(cursor and keys.decode(cursor), finished, sequence, performing, request is not None)
+        cursor, finished, sequence, performing, batch_open, handled, request = row
+        cursor = cursor and keys.decode(cursor)
+        return Checkpoint(cursor, finished, sequence, performing, bool(request), bool(batch_open), handled)
 
     def close(
-        self,
-        connection: sa.Connection,
-        opened: Checkpoint,
-        counters: Counters,
-        cursor: KeyValue | None,
-        **columns: Any,
+        self, connection: sa.Connection, opened: Checkpoint, counters: Counters, **columns: Any
     ) -> None:
-        """Move the cursor and counters, provided that this is still the transaction that `open` began."""
+        """Move the counters and set columns, if this is still the transaction that `open` began."""
         values = {
             "opened": opened.sequence,
             **{f"add_{name}": n for name, n in vars(counters).items()},
             **columns,
         }
-        if cursor is not None:
-            values["cursor_key"] = keys.encode(cursor)
         if connection.execute(self._close, values).rowcount != 1:
             raise TransactionLost("the batch's transaction was rolled back before it ended")
 

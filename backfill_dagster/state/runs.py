@@ -64,6 +64,11 @@ class Run:
         """Whether nobody wants its failed rows: it was cancelled, or a later run has met them again."""
         return self.superseded or self.status is Status.CANCELLED
 
+    def is_changed_by(self, stop: Stop) -> bool:
+        """False if the run has ended, or is paused for a weightier reason."""
+        standing = self.stop.code if self.stop and self.status is Status.PAUSED else None
+        return self.status.rule.unfinished and stop.code.outranks(standing)
+
 
 class RunChanges(TypedDict, total=False):
     settings: dict[str, Any]
@@ -186,13 +191,15 @@ class Runs:
         return self._set(run, {**columns, **changes})
 
     def request_stop(self, run: Run, stop: Stop) -> bool:
-        """Store the request unless a weightier reason stands already."""
-        standing = run.stop_request or (run.stop if run.status is Status.PAUSED else None)
-        if not run.status.rule.unfinished or not stop.code.outranks(standing.code if standing else None):
+        """Store the request unless a weightier one stands already."""
+        if not stop.code.outranks(run.stop_request.code if run.stop_request else None):
             return False
         columns = {"request_code": stop.code.value, "request_reason": stop.reason, "requested_by": stop.actor}
         self._set(run, columns)
         return True
+
+    def drop_stop_request(self, run: Run) -> Run:
+        return self._set(run, dict.fromkeys(["request_code", "request_reason", "requested_by"]))
 
     def _set(self, run: Run, columns: dict[str, Any]) -> Run:
         self._state.write(runs.update().where(runs.c.id == run.id).values(touched_at=now(), **columns))

@@ -16,7 +16,18 @@ from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.tables import heartbeats, runs, shards
 from backfill_dagster.status import Scope
 
-UNHELD = dict.fromkeys(["worker", "worker_name", "performing", "rows_per_second", "lag_seconds", "throttle"])
+UNHELD = dict.fromkeys(
+    [
+        "worker",
+        "worker_name",
+        "performing",
+        "rows_per_second",
+        "lag_seconds",
+        "throttle",
+        "pass_total",
+        "pass_handled",
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,9 @@ class Shard:
     rows_per_second: float | None
     lag_seconds: float | None
     throttle: str | None
+    batch_open: bool | None
+    pass_total: int | None
+    pass_handled: int | None
     expires: float | None
     alive: bool  # when it was read
 

@@ -82,8 +82,8 @@ class StateTransaction(State):
         return dead
 
     def stop(self, run: Run, stop: Stop) -> bool:
-        """Ask every worker of the run to stop. False if a weightier reason stands already."""
-        accepted = self.runs.request_stop(run, stop)
+        """Ask every worker of the run to stop. False if that will not become its status."""
+        accepted = self.runs.request_stop(run, stop) and run.is_changed_by(stop)
         self.apply_stop_request(run.id)
         return accepted
 
@@ -93,6 +93,8 @@ class StateTransaction(State):
         stop = run.stop_request
         if stop is None or any(shard.run_id == run_id for shard in self.shards.live(self.scope)):
             return run
+        if not run.is_changed_by(stop):  # It could only stop a retry, and the run stays as it was.
+            return self.runs.drop_stop_request(run)
         self.revoke_dead_workers()
         if not may_continue(Launcher.AUTOMATIC, stop.code):
             self.queue.close_chain(run_id)

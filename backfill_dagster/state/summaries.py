@@ -65,7 +65,12 @@ def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
     counters = sum((shard.counters for shard in parts), being_performed)
     status, stop = _status(run, parts, live)
     handled, rate = counters.tried + counters.skipped, sum(shard.rows_per_second or 0 for shard in live)
-    percent = 100.0 if status is Status.COMPLETED else min(99.9, 100 * handled / max(run.total, 1))
+    total, in_pass = run.total, next((shard for shard in live if shard.pass_total), None)
+    if in_pass:
+        handled, total = (in_pass.pass_handled or 0) - bool(in_pass.performing), in_pass.pass_total or 0
+    percent = (
+        100.0 if status is Status.COMPLETED and not in_pass else min(99.9, 100 * handled / max(total, 1))
+    )
     return Summary(
         **vars(counters),
         name=run.name,
@@ -75,9 +80,11 @@ def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
         done=status is Status.COMPLETED and run.verified and not counters.left_over,
         total=run.total,
         total_is_estimate=run.total_is_estimate,
+        pass_total=total if in_pass else None,
+        pass_handled=handled if in_pass else None,
         percent=round(percent, 1),
         rows_per_second=round(rate, 1) if rate else None,
-        eta_seconds=round(max(run.total - handled, 0) / rate, 1) if rate else None,
+        eta_seconds=round(max(total - handled, 0) / rate, 1) if rate else None,
         stop_code=stop.code if stop else None,
         stop_reason=stop.reason if stop else None,
         stopped_by=stop.actor if stop else None,
@@ -97,7 +104,7 @@ def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
 
 
 def _status(run: Run, parts: Sequence[Shard], live: Sequence[Shard]) -> tuple[Status, Stop | None]:
-    if not live and (request := run.stop_request):
+    if not live and (request := run.stop_request) and run.is_changed_by(request):
         return request.code.status, request
     if run.status is not Status.RUNNING or live:
         return run.status, run.stop

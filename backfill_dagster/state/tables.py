@@ -110,6 +110,9 @@ shards = sa.Table(
     sa.Column("rows_per_second", sa.Double),
     sa.Column("lag_seconds", sa.Double),
     sa.Column("throttle", LongText),
+    sa.Column("batch_open", sa.Boolean, info={"since": 2}),  # effects have yet to commit `after_batch`
+    sa.Column("pass_total", sa.BigInteger, info={"since": 2}),  # the rows of a pass other than the walk
+    sa.Column("pass_handled", sa.BigInteger, info={"since": 2}),
     **TABLE_OPTIONS,
 )
 

@@ -5,6 +5,7 @@ import sqlalchemy as sa
 
 from backfill_dagster import Refused, Status, StopCode, run_backfill
 from backfill_dagster.engine import control
+from backfill_dagster.events import EventKind
 from tests.engine.trapped import Batches, Objects, PlainObjects, PlainRows, Rows
 from tests.support import engine_for
 from tests.support.items import BUMPS, BumpObjects, BumpRows, Item, Items, ask, items
@@ -73,14 +74,18 @@ def test_of_launches_at_once_on_an_empty_database_one_does_the_work(url, table):
 
     class Slow(BumpRows):
         def process(self, row):
-            if not url.startswith("sqlite"):  # there, the others wait for the write lock
+            if not url.startswith("sqlite"):  # there, the others would wait for the write lock
                 release.wait(60)
             return super().process(row)
+
+    def hold_the_lease(event):
+        if event.kind is EventKind.BATCH:
+            release.wait(60)
 
     def launch():
         start.wait()
         try:
-            run_backfill(Slow, url, batch_size=5)
+            run_backfill(Slow, url, batch_size=5, subscribers=[hold_the_lease])
         except Refused as refusal:
             refusals.append(str(refusal))
             if len(refusals) == 3:
@@ -94,7 +99,7 @@ def test_of_launches_at_once_on_an_empty_database_one_does_the_work(url, table):
     assert table.column() == [1] * 60
     assert table.execute("SELECT COUNT(*) FROM backfill_runs") == [(1,)]
     assert all("already running" in refusal for refusal in refusals)
-    assert len(refusals) == 3 or url.startswith("sqlite")
+    assert len(refusals) == 3
 
 
 @pytest.mark.parametrize("deliver", [True, False])

@@ -1,144 +1,154 @@
-"""One batch: fence, window, lock, work, commit."""
+"""One batch, of any kind and in any pass: fence, window, lock, handle, write, checkpoint."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
+from backfill_dagster.backfill import Backfill, EffectBackfill
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.engine.batches.claims import LedgerClaims
+from backfill_dagster.engine.batches.effects import Claims, EffectHandler
+from backfill_dagster.engine.batches.handlers import Handled, Handler, LockingHandler
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
-from backfill_dagster.engine.batches.user_code import UserCode
-from backfill_dagster.engine.worker import Worker
+from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.state import failures
 from backfill_dagster.state.counters import Counters
-from backfill_dagster.state.failures import Failure
+from backfill_dagster.state.lease import Checkpoint
+
+
+def handler_for(backfill: Backfill, collection: Collection, claims: Claims) -> Handler:
+    if isinstance(backfill, EffectBackfill):
+        return EffectHandler(backfill, collection, claims)
+    return LockingHandler(backfill, collection)
 
 
 @dataclass
-class Attempt:
-    """One try at a batch: what the loop asks for, and how far it got."""
+class PendingBatch:
+    """What the loop asks of a batch, and what is known of it if it rolls back."""
 
     size: int
     seconds: float  # After these a batch of rows ends early.
-    wait_for_lock: float = 0  # only for a window of one row
-    blamed: tuple[KeyValue, BaseException] | None = None  # a row that failed alone, to be recorded
+    wait_for_lock: float = 0  # This applies only to a window of one row.
+    blamed: tuple[KeyValue, BaseException] | None = None  # A row that failed alone, and is to be recorded.
     window: Window | None = None
     only_row: KeyValue | None = None
 
 
-@dataclass
-class Committed:
-    counters: Counters = field(default_factory=Counters)
-    failed: list[Failure] = field(default_factory=list)
-    rows: int = 0
-    seconds: float = 0  # for which it held locks
-    commit_seconds: float | None = None
-    load: float = 0
-    last: bool = False
-    ended_early: bool = False
-    stopped: bool = False  # by a request, before any work
-    other_writers_mark: object = None
+class Pipeline:
+    def __init__(self, worker: Worker, after_row: Callable[[BatchResult], bool]) -> None:
+        """`after_row` hears of each row that commits by itself, and returns True to end the batch."""
+        self._worker, self._connection, self._dialect = worker, worker.connection, worker.database.dialect
+        claims = LedgerClaims(worker, lambda: self._opened, self._between_transactions, after_row)
+        self.handler = handler_for(worker.backfill, worker.collection, claims)
+        locking = replace(worker.limits, current_reads=self._dialect.reads_from_snapshot(self._connection))
+        self._limits = locking if self.handler.holds_locks else worker.waiting_limits
+        self._transaction = ExitStack()
+        self._calls_procedures = False
 
+    def run(self, batch: PendingBatch) -> BatchResult:
+        pass_, ahead, began = self._worker.pass_, self._choose_ahead(batch.size), time.monotonic()
+        with self._transaction:
+            opened = self._fence()
+            if (finished := pass_.is_finished(opened)) or opened.stop_requested:
+                return BatchResult(last=finished, stopped=not finished)
 
-def run_batch(worker: Worker, user_code: UserCode, attempt: Attempt) -> Committed:
-    connection, dialect = worker.connection, worker.database.dialect
-    ahead, began = _choose_ahead(worker, attempt.size), time.monotonic()
-    with (
-        _blaming_the_window_at_commit(worker) as reached_commit,
-        worker.transaction(worker.batch_limits),
-        _guarding_against_procedures(worker),
-    ):
-        checkpoint = worker.lease.open(connection)
-        if early := worker.ends_here(checkpoint):
-            return Committed(last=early == "finished", stopped=early == "stopped")
-        if ahead and ahead[0] == checkpoint.cursor:
-            window = attempt.window = ahead[1]
-        else:
-            window = attempt.window = worker.windows.after(connection, checkpoint.cursor, attempt.size)
-        if window.size == 1:
-            _lock_only_row(worker, window, attempt)
+            if ahead and ahead[0] == opened.cursor:
+                window = batch.window = ahead[1]
+            else:
+                window = batch.window = pass_.window(self._connection, opened, batch.size)
 
-        locked_at = began + window.list_seconds if dialect.single_writer else time.monotonic()
-        if attempt.blamed and attempt.blamed[0] == attempt.only_row:
-            outcome = Outcome(failed=dict([attempt.blamed]))
-        else:
-            outcome = user_code.run(worker.guard, window, attempt.seconds)
+            # A wider window is locked by its handler, in the statement that reads or writes it.
+            if window.size == 1 and self.handler.holds_locks:
+                self._lock_only_row(window, batch)
+            locked_at = began + window.list_seconds if self._dialect.single_writer else time.monotonic()
 
+            if batch.blamed and batch.blamed[0] == batch.only_row:
+                handled = Handled(Outcome(failed=dict([batch.blamed])))
+            else:
+                handled = self.handler.run(self._worker.guard, window, batch.seconds)
+
+            result = self._checkpoint(window, handled)
+            result.commit_seconds = self._commit()
+        result.seconds = time.monotonic() - locked_at
+        return result
+
+    def _choose_ahead(self, size: int) -> tuple[KeyValue | None, Window] | None:
+        """Where the batch's reads will take locks, the search for its window has a transaction of its own."""
+        if not self._limits.current_reads:
+            return None
+        with self._worker.fenced() as opened:
+            return opened.cursor, self._worker.pass_.window(self._connection, opened, size)
+
+    def _fence(self) -> Checkpoint:
+        worker = self._worker
+        self._transaction.enter_context(worker.transaction(self._limits))
+        if self._calls_procedures:
+            self._transaction.enter_context(self._dialect.preventing_commits(self._connection))
+        elif self._dialect.procedures_commit:
+            worker.guard.on_call = self._restart_for_procedure
+        self._opened = worker.lease.open(self._connection)
+        return self._opened
+
+    def _restart_for_procedure(self) -> None:
+        """The first call of a procedure starts the batch again, in a transaction that it cannot commit."""
+        self._calls_procedures = True
+        raise self._worker.guard.interrupt(TooMany())
+
+    def _lock_only_row(self, window: Window, batch: PendingBatch) -> None:
+        """A window of one row holds nothing else yet, so it alone may queue for its lock."""
+        connection, dialect = self._connection, self._dialect
+        row = connection.execute(window.identities).first()
+        batch.only_row = row and tuple(row)
+        if batch.wait_for_lock and row:
+            dialect.begin(connection, replace(self._limits, lock=batch.wait_for_lock), write=True)
+            connection.execute(window.collection.locking(window.identities, wait=True))
+            dialect.begin(connection, replace(self._limits, lock=dialect.short_lock_wait * 4), write=True)
+
+    @contextmanager
+    def _between_transactions(self) -> Iterator[None]:
+        """Commit the start of the batch, and fence a new transaction for its end."""
+        self._worker.close(self._opened, Counters(), batch_open=True)
+        self._commit()
+        yield
+        self._fence()
+
+    def _checkpoint(self, window: Window, handled: Handled) -> BatchResult:
+        worker, connection, outcome = self._worker, self._connection, handled.outcome
+        rows, last = outcome.rows + handled.settled, window.last and handled.whole
         failed = [worker.failure(identity, error) for identity, error in outcome.failed.items()]
         resolved = list(set(window.retried) - outcome.failed.keys() - outcome.unreached)
-        counters = Counters(
-            batches=int(outcome.rows > 0), processed=outcome.processed, changed=outcome.changed
-        )
+        counters = Counters(batches=int(rows > 0), processed=outcome.processed, changed=outcome.changed)
         counters += failures.clear(connection, worker.run.id, resolved)
         counters += failures.record(connection, worker.run.id, failed)
-        last = window.last and not outcome.ended_at
-        worker.close(checkpoint, counters, window.upper and (outcome.ended_at or window.upper), finished=last)
-        mark = dialect.other_writers_mark(connection)
-        reached_commit.append(time.monotonic())
-    ended = time.monotonic()
-    timings = ended - locked_at, ended - reached_commit[0]
-    return Committed(
-        counters,
-        failed,
-        outcome.rows,
-        *timings,
-        outcome.load,
-        last,
-        bool(outcome.ended_at),
-        other_writers_mark=mark,
-    )
+        key = window.upper if handled.whole else outcome.ended_at
+        worker.advance(self._opened, counters, key, outcome.rows, last=last, batch_open=None)
+        return BatchResult(
+            counters,
+            failed,
+            rows,
+            load=outcome.load,
+            last=last,
+            ended_early=not handled.whole,
+            other_writers_mark=self._dialect.other_writers_mark(connection),
+        )
 
-
-def _choose_ahead(worker: Worker, size: int) -> tuple[KeyValue | None, Window] | None:
-    """Where the batch's reads will take locks, the search for its window has a transaction of its own."""
-    if not worker.database.dialect.reads_from_snapshot(worker.connection):
-        return None
-    with worker.transaction():
-        cursor = worker.lease.open(worker.connection).cursor
-        return cursor, worker.windows.after(worker.connection, cursor, size)
-
-
-@contextmanager
-def _guarding_against_procedures(worker: Worker) -> Iterator[None]:
-    """The first call of a procedure starts the batch again, in a transaction that it cannot commit."""
-
-    def start_again() -> None:
-        worker.calls_procedures = True
-        raise worker.guard.interrupt(TooMany())
-
-    dialect = worker.database.dialect
-    if dialect.procedures_commit and not worker.calls_procedures:
-        worker.guard.on_call = start_again
-    with dialect.preventing_commits(worker.connection) if worker.calls_procedures else nullcontext():
-        yield
-
-
-def _lock_only_row(worker: Worker, window: Window, attempt: Attempt) -> None:
-    """A window of one row holds nothing else yet, so it alone may queue for its lock."""
-    connection, dialect = worker.connection, worker.database.dialect
-    row = connection.execute(window.identities).first()
-    attempt.only_row = row and tuple(row)
-    if attempt.wait_for_lock and row:
-        dialect.begin(connection, replace(worker.batch_limits, lock=attempt.wait_for_lock), write=True)
-        connection.execute(window.collection.locking(window.identities, wait=True))
-        dialect.begin(connection, replace(worker.batch_limits, lock=dialect.short_lock_wait * 4), write=True)
-
-
-@contextmanager
-def _blaming_the_window_at_commit(worker: Worker) -> Iterator[list[float]]:
-    """A deferred constraint fails only at COMMIT."""
-    reached_commit: list[float] = []
-    try:
-        yield reached_commit
-    except sa.exc.DBAPIError as error:
-        if reached_commit and faults.classify(worker.database.dialect, error) is Fault.ROW:
-            raise WindowFailed(error) from None
-        raise
+    def _commit(self) -> float:
+        """Returns the seconds that it took."""
+        started = time.monotonic()
+        try:
+            self._transaction.close()
+        except sa.exc.DBAPIError as error:
+            if faults.classify(self._dialect, error) is Fault.ROW:  # A deferred constraint fails only now.
+                raise WindowFailed(error) from None
+            raise
+        return time.monotonic() - started

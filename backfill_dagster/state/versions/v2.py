@@ -13,6 +13,9 @@ def upgrade(operations: Operations) -> None:
     add_column(operations, "backfill_requests", sa.Column("retry", Document))
     add_column(operations, "backfill_requests", sa.Column("advice", Document))
     add_column(operations, "backfill_failures", sa.Column("released", sa.Boolean))
+    add_column(operations, "backfill_shards", sa.Column("batch_open", sa.Boolean))
+    add_column(operations, "backfill_shards", sa.Column("pass_total", sa.BigInteger))
+    add_column(operations, "backfill_shards", sa.Column("pass_handled", sa.BigInteger))
 
     # Version 1 hid the released rows of a cancelled run, and marked them only by their error.
     failures = sa.table("backfill_failures", sa.column("run_id"), sa.column("error"), sa.column("released"))
