@@ -227,6 +227,7 @@ class Summary(pydantic.BaseModel, frozen=True):
         parts = [
             f"{scope} is {self.status}: {counts}.",
             self.stop_reason,
+            "A retry of its rows is under way." if self.pass_total else None,
             self.verify_problem,
             "It has yet to be verified." if self._awaits_verify else None,
             f"{self.failed:,} failed." if self.failed else None,
@@ -237,7 +238,7 @@ class Summary(pydantic.BaseModel, frozen=True):
     def advice(self) -> list[Advice]:
         steps = {
             NextStep.VERIFY: self._awaits_verify,
-            NextStep.RETRY_FAILED_ROWS: self.failed,
+            NextStep.RETRY_FAILED_ROWS: self.failed and not self.pass_total,
             NextStep.SETTLE_DOUBTS: self.in_doubt,
             NextStep.RESUME: self.status.rule.resumable and not self.queued,
         }

@@ -43,7 +43,7 @@ class Lines:
 class Bar(Lines):
     def __init__(self, console: Console, before: Summary, rows_to_retry: int | None) -> None:
         super().__init__()
-        self._before, self._retrying = before, rows_to_retry is not None
+        self._before, self._follows_walk = before, rows_to_retry is None
         bar = BarColumn(None, table_column=Column(ratio=1))  # takes what the figures leave
         figures = _Figures(Column(no_wrap=True))
         self.progress = _Progress(_Name(), bar, figures, console=console, transient=True, expand=True)
@@ -58,7 +58,7 @@ class Bar(Lines):
         elif event.kind is EventKind.BATCH:
             progress.advance(task, event.data["rows"])
         elif event.kind is EventKind.PROGRESS:
-            if not self._retrying:
+            if self._follows_walk:
                 latest = before.model_copy(update=event.data)
                 progress.update(task, total=latest.total, completed=latest.handled, failed=latest.failed)
             return

@@ -49,7 +49,7 @@ def _own_badge(run: Summary) -> StatusBadge:
         return StatusBadge(
             "Worker died", "bad", "attention", run.queued or "No worker is alive. Resume it to go on."
         )
-    if run.status is Status.RUNNING:
+    if run.status is Status.RUNNING or run.pass_total:
         return _running(run)
     if run.queued and run.stop_code and may_continue(Launcher.AUTOMATIC, run.stop_code):
         return StatusBadge("Next slice", "busy", "running", run.queued)

@@ -40,7 +40,7 @@ def rollback_only(database: Database, limits: Limits, *, write: bool) -> Iterato
         with unintercepted():
             transaction.roll_back()
             connection.close()
-    if transaction.breach:  # whatever the user's code made of it
+    if transaction.breach:  # The user's code may have caught it.
         raise transaction.breach
 
 

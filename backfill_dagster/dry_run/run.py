@@ -57,7 +57,7 @@ def _intercepted(launch: Launch, wording: Wording) -> DryRunReport:
             ):
                 report = _run(replace(launch, target=target), side_effects, wording)
         except Refused as refusal:
-            if stopped := side_effects.totals(0):  # a stand-in reply may be what went wrong
+            if stopped := side_effects.totals(0):  # A stand-in reply may have caused the refusal.
                 named = scrub(", ".join(f"{effect.kind} ({effect.target})" for effect in stopped), secrets)
                 refusal.facts += f" Before that, the dry run had stopped: {named}."
             raise

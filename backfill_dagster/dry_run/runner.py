@@ -88,7 +88,7 @@ class DryRunner:
     def work(self, guard: StatementGuard, window: Window, *, hooks: bool = True) -> Outcome:
         """`hooks` is False for the later rows of a batch that is worked on one row at a time."""
         guard.reset()
-        self._guard, muted = guard, [] if hooks else ["before_batch", "after_batch"]
+        muted = [] if hooks else ["before_batch", "after_batch"]
         vars(self.backfill).update(dict.fromkeys(muted, lambda: None))
         try:
             outcome = self.handler.run(guard, window, HOLD_SECONDS).outcome
@@ -99,10 +99,10 @@ class DryRunner:
             self._largest = outcome.rows, guard.statements
         return outcome
 
-    def carry_out(self, window: Window, calls: list[Call]) -> Handled:
+    def carry_out(self, guard: StatementGuard, calls: list[Call]) -> Handled:
         """Perform effects without claims. A savepoint stands in for the transaction that would settle one."""
         assert self.ledger is not None
-        outcome, guard = Outcome(), self._guard
+        outcome = Outcome()
         for call in calls:
             savepoint = guard.connection.begin_nested()
             try:
@@ -147,7 +147,7 @@ class DryRunner:
                         self._call_hook(transaction, "before_run")
                 wrote = self._call_hook(transaction, name)
         except Exception as error:
-            if not (name == "verify" and isinstance(error, AssertionError)):  # the rows are as they were
+            if not (name == "verify" and isinstance(error, AssertionError)):  # No row has changed yet.
                 self.warn(
                     f"`{name}` did not finish in the dry run, so what it goes on to do is not shown. "
                     f"{self.describe(error)}"
@@ -211,5 +211,5 @@ class DryRunner:
         self._free_until = time.monotonic() + gap_for(HOLD_SECONDS)
 
     def tell_of_failure(self, key: str, error: BaseException) -> None:
-        with suppress(Exception):  # as in a real run, it only hears of things
+        with suppress(Exception):  # An error in this hook never fails a run.
             self.backfill.on_row_failed(key, error)

@@ -35,7 +35,7 @@ class Sampler:
         secrets = runner.target.secrets
         self._secrets = [*secrets, *(json.dumps(secret)[1:-1] for secret in secrets)]
         self.samples: list[Sample] = []
-        self.seconds_per_row = float("inf")  # of the quickest
+        self.seconds_per_row = float("inf")  # The quickest sample sets this.
 
     def run(self) -> None:
         runner, passed, waited = self._runner, 0, 0.0
@@ -117,10 +117,10 @@ class Sampler:
             if faults.classify(runner.dialect, error) is not Fault.ROW:
                 raise
             try:
-                if savepoint.is_active:  # a failed flush rolls it back
+                if savepoint.is_active:  # A failed flush has rolled it back already.
                     savepoint.rollback()
             except Exception:
-                raise error from None  # it took the whole transaction with it
+                raise error from None  # The error took the whole transaction with it.
             return self._failed(identity, error)
         savepoint.commit()
         after = diffs.stored_row(connection, collection, identity)

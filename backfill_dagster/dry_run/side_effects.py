@@ -42,7 +42,7 @@ class SideEffects:
             with intercept(grace_seconds=grace) as blocked_calls:
                 yield block
         finally:
-            # An attempt that was given up is tried again, so it says nothing about the rate.
+            # The rows of an abandoned batch are tried again, so its calls must not count twice.
             counted: Phase = block.phase if block.rows or block.phase == "once" else "repeat"
             self._rows[counted] += block.rows
             for call in blocked_calls:

@@ -72,7 +72,7 @@ class Timer:
                 self._time_batches(sampled_seconds_per_row)
         if not self._timed:
             return None
-        steady = self._timed[1:] or self._timed  # the first one fills caches
+        steady = self._timed[1:] or self._timed  # The first batch is slow, because it fills caches.
         steady = [batch for batch in steady if batch.size * 3 >= max(b.size for b in steady)]
         per_row = sum(batch.seconds for batch in steady) / sum(batch.rows for batch in steady)
         commit = self._commit
@@ -112,7 +112,7 @@ class Timer:
         self._lock_budget.commit_took(self._commit)
 
     def _has_time(self) -> bool:
-        """It runs a little over for the sake of one batch after the warm-up."""
+        """The deadline is extended a little until a second batch has been timed."""
         return time.monotonic() < self._deadline + (0.5 if len(self._timed) < 2 else 0)
 
     def _time_effects(self) -> None:
@@ -210,7 +210,7 @@ class Timer:
             spanned = connection.execute(count.select_from(collection.table).where(bounds)).scalar_one()
             matching = collection.only(collection.select.where(bounds), collection.key.raw).subquery()
             scans = (_seconds_of(connection, lambda: count.select_from(matching)) for _ in range(3))
-            scan = min(scans) - self._statement  # it is multiplied up, so one stall must not count
+            scan = min(scans) - self._statement  # This is scaled up, so one stall must not count.
         # The timed rows have paid for the stretch that they span. Correct for the rest of the table.
         unpaid = table_rows - rows * spanned / batch.rows
         work = max(work / 4, work + unpaid * SCANS_PER_STRETCH * max(scan, 0) / max(spanned, 1))

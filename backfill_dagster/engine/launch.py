@@ -20,11 +20,11 @@ from backfill_dagster.state.runs import Run
 from backfill_dagster.status import Launcher, Stop, Summary
 
 SLICE_LIMITS = {"max_batches", "max_seconds"}
-LASTING_SETTINGS = {*Settings.model_fields, *SLICE_LIMITS} - {"retry_until"}  # a run keeps its own deadline
+LASTING_SETTINGS = {*Settings.model_fields, *SLICE_LIMITS} - {"retry_until"}  # A run stores that apart.
 
 
 def local_user() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
+    with suppress(KeyError, OSError):  # A container's user may have no name.
         return f"{getpass.getuser()}@{socket.gethostname()}"
     return socket.gethostname()
 

@@ -46,11 +46,11 @@ class Objection:
 @dataclass
 class LaunchPlan:
     launch: Launch
-    action: Literal["start", "continue", "report"]  # the last is for a run that has completed
+    action: Literal["start", "continue", "report"]  # A completed run is only reported.
     params: Mapping[str, Any]
     run: Run | None = None  # the run to continue or report, or the unfinished one that a start cancels
-    given: Parameters | None = None  # of a start
-    refusal: Refused | None = None  # from the stored runs; `action` is then what the launch was meant to do
+    given: Parameters | None = None  # Only a start has these.
+    refusal: Refused | None = None  # The stored runs forbid `action`.
     need_secrets: bool = True
 
     @cached_property

@@ -188,7 +188,7 @@ def _fail(held: HeldShard, error: BaseException) -> None:
     """Record the failed attempt. Raises if another is due, or if the run's status cannot show the error."""
     launch, target = held.launch, held.launch.target
     problem, hopeless = _problem(held, error), _is_hopeless(held, error)
-    # If the database cannot be told, the next attempt finds this one in the count all the same.
+    # The claim has counted this attempt, so another may follow even if the failure cannot be recorded.
     retry: AttemptFailed | None = AttemptFailed(problem, retries.backoff_after(held.settings, 1))
     try:
         with target.transaction() as state:

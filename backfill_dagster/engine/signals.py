@@ -14,7 +14,7 @@ STOPS = {
     signal.SIGINT: Stop(StopCode.CTRL_C, "Stopped by Ctrl-C after the batch in flight."),
     signal.SIGTERM: Stop(StopCode.SIGTERM, "Stopped by SIGTERM after the batch in flight."),
 }
-ECHO_SECONDS = 2  # a parent process forwards the signal that its children also got
+ECHO_SECONDS = 2  # A second Ctrl-C within these is the same one, forwarded by a parent process.
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def run_of(launch: Launch) -> Run:
     try:
         run_id = str(start(launch).summary.run_id)
     except Refused:
-        if run := known():  # another step of this launch got there first
+        if run := known():  # Another step of this launch has started it.
             return run
         raise
     with launch.target.store.reading() as state:
@@ -179,6 +179,6 @@ def _started(state: StateTransaction, launch: Launch, run: Run) -> Started:
 
 
 def _lives_with(sibling: Target, target: Target) -> bool:
-    with suppress(Refused):  # one tenant's broken address must not stop another
+    with suppress(Refused):  # One tenant's broken address must not stop another.
         return sibling.address == target.address
     return False

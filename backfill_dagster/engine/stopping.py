@@ -22,7 +22,7 @@ class Stopping:
         self._breaker = Breaker(self._settings.breaker_ratio, self._settings.breaker_min_rows)
         self.tripped: Stop | None = None  # The circuit breaker sets this.
         self._started = self._asked_at = time.monotonic()
-        self._batches = self.rows = 0
+        self._batches = self.rows = 0  # This worker has committed so many.
 
     def committed(self, batch: BatchResult) -> None:
         self._batches += batch.counters.batches

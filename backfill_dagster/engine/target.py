@@ -27,7 +27,7 @@ from backfill_dagster.settings import suggest
 from backfill_dagster.state.store import StateTransaction, Store
 from backfill_dagster.status import Scope
 
-HOOK_LIMITS = Limits(statement=0, idle=0)  # `before_run`, `after_run` and `verify` may take their time
+HOOK_LIMITS = Limits(statement=0, idle=0)  # `before_run`, `after_run` and `verify` may take their time.
 
 
 class LagSource(Protocol):
@@ -139,7 +139,7 @@ def session_on(
     guard = StatementGuard(connection, database.dialect)
     guard.allow_ddl = ddl
     if database.dialect.rolled_back_unseen(connection):
-        connection.exec_driver_sql("BEGIN")  # so that a hook that should only read cannot commit a write
+        connection.exec_driver_sql("BEGIN")  # Without this, SQLite would commit a hook's write at once.
     with batch_session(guard) as session:
         backfill.session = session
         yield session

@@ -13,7 +13,7 @@ from backfill_dagster.policy.retries import busy_delay
 
 Result = TypeVar("Result")
 
-RESTART_SECONDS = 30  # a restart or failover takes longer than three quick retries
+RESTART_SECONDS = 30  # A restart or a failover takes longer than three quick retries.
 
 
 class Backoff:

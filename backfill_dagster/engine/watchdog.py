@@ -15,7 +15,7 @@ from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 
 TICK = 0.1
-GRACE = 0.5  # for the server's own timeout, or a cancelled statement, to take effect
+GRACE = 0.5  # The server's own timeout, or a cancellation, gets these seconds to take effect.
 
 
 class Watchdog:
@@ -68,14 +68,14 @@ class Watchdog:
         while not self._finished.wait(TICK):
             with self._lock:
                 if self._deadline is not None:
-                    self._look(self._deadline)
+                    self._check(self._deadline)
 
-    def _look(self, deadline: float) -> None:
+    def _check(self, deadline: float) -> None:
         now, started = time.monotonic(), self._guard.statement_started
-        first_sign = now > deadline and not self._expired
+        just_expired = now > deadline and not self._expired
         # MySQL's own timeout covers only SELECT.
-        if started is not None and (first_sign or now > started + self._statement_timeout + GRACE):
-            self._expired |= first_sign
+        if started is not None and (just_expired or now > started + self._statement_timeout + GRACE):
+            self._expired |= just_expired
             self._guard.statement_started = None
             self._deadline = max(deadline, now + GRACE)
             with suppress(Exception):

@@ -43,7 +43,7 @@ class Lease:
     def __init__(self, shard: Shard, worker: str) -> None:
         self.run_id, self.shard, self.worker = shard.run_id, shard.shard, worker
         self.last_key = keys.decode(shard.last_key) if shard.last_key else None
-        self.sequence: int = shard.sequence + 1  # of our latest commit
+        self.sequence: int = shard.sequence + 1  # This numbers the worker's latest commit.
         self._row = sa.and_(shards.c.run_id == self.run_id, shards.c.shard == self.shard)
         self._ours = sa.and_(self._row, shards.c.epoch == shard.epoch + 1)
         request = sa.select(runs.c.request_code).where(runs.c.id == self.run_id).scalar_subquery()

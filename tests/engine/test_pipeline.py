@@ -14,6 +14,7 @@ from backfill_dagster import (
     RowBackfill,
     Status,
     StopCode,
+    run_backfill,
 )
 from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.execute import execute
@@ -22,6 +23,7 @@ from backfill_dagster.engine.signals import stop_signals
 from backfill_dagster.events import EventKind
 from backfill_dagster.spec import LaunchSpec
 from tests.support.items import Item, ask, items, notes, target_of
+from tests.support.workers import kill_at, trap
 
 ROWS, BATCH = 12, 4
 
@@ -116,7 +118,11 @@ class Case:
 
     def assert_finishes(self):
         self.hear = lambda _: None
-        assert self.launch(**{"resume": True} if self.pass_ == "walk" else {}).left_over == 0
+        resume = self.pass_ == "walk" and bool(self.events)
+        self.assert_all_changed(self.launch(resume=resume))
+
+    def assert_all_changed(self, summary):
+        assert (summary.left_over, summary.done) == (0, self.status_before is not Status.PAUSED)
         assert self.table.column() == [1] * ROWS
         hooks = self.hooks()
         assert hooks == ["before", "after"] * (len(hooks) // 2)
@@ -140,6 +146,21 @@ def case(request, kind, url, table):
 def test_hooks_commit_once_for_each_batch(case):
     case.assert_finishes()
     assert case.hooks() == ["before", "after"] * (ROWS // BATCH)
+
+
+class TrappedEffects(Effects):
+    def hear(self, what):
+        trap(f"at {what}")
+
+
+@pytest.mark.parametrize(("point", "in_doubt", "batches"), [("at 2", 1, 2), ("at after_batch", 0, 1)])
+def test_the_hooks_of_effects_commit_in_pairs_across_a_kill(point, in_doubt, batches, url, table):
+    table.fill(3)
+    kill_at(point, TrappedEffects, url)
+    summary = run_backfill(TrappedEffects, url, raise_on_error=False)
+    assert (summary.processed, summary.in_doubt) == (3 - in_doubt, in_doubt)
+    written = table.execute(sa.select(notes.c.text).order_by(notes.c.id))
+    assert written == [("before",), ("after",)] * batches
 
 
 def test_a_hook_that_always_raises_uses_up_the_tries(case):
@@ -171,8 +192,7 @@ def test_a_committed_batch_starts_the_tries_again(case):
                 raise RuntimeError("every other time")
 
     case.hear = hear
-    assert case.launch(tries=2).left_over == 0
-    assert case.table.column() == [1] * ROWS
+    case.assert_all_changed(case.launch(tries=2))
     assert sum(event.kind is EventKind.RETRYING for event in case.events) == ROWS // BATCH
 
 
@@ -221,9 +241,8 @@ def test_a_second_launch_is_refused_while_the_lease_is_held(case):
                 case.launch()
             refusals.append(str(refusal.value))
 
-    assert case.launch(on_event=on_event).left_over == 0
+    case.assert_all_changed(case.launch(on_event=on_event))
     assert "already running" in refusals[0]
-    assert case.table.column() == [1] * ROWS
 
 
 def test_progress_follows_the_pass(case):

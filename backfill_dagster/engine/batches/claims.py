@@ -16,8 +16,8 @@ from backfill_dagster.database.connect import end_read, roll_back
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.writing.session import BatchSession, batch_session
+from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.batches.effects import Call
 from backfill_dagster.engine.batches.handlers import Handled
 from backfill_dagster.engine.batches.outcome import Outcome
@@ -43,6 +43,7 @@ class LedgerClaims:
         between_transactions: Callable[[], AbstractContextManager[None]],
         after_row: Callable[[BatchResult], bool],
     ) -> None:
+        """The pipeline lends its batch's checkpoint, and a way to step out of the batch's transaction."""
         self._worker, self._connection, self._limits = worker, worker.connection, worker.waiting_limits
         self._batch_fence, self._between_transactions = batch_fence, between_transactions
         self._after_row = after_row
@@ -53,9 +54,9 @@ class LedgerClaims:
     def batch_open(self) -> bool:
         return self._batch_fence().batch_open
 
-    def carry_out(self, window: Window, calls: list[Call]) -> Handled:
+    def carry_out(self, guard: StatementGuard, calls: list[Call]) -> Handled:
         identities = [call.identity for call in calls]
-        claimed = self._ledger.confirmed(self._connection, identities)
+        claimed = self._ledger.confirmed(guard.connection, identities)
         passed: dict[KeyValue, bool] = {}  # Rows that need no call, which the next commit records.
         settled, ending = 0, False
         with self._between_transactions():

@@ -32,7 +32,7 @@ class Claims(Protocol):
     def batch_open(self) -> bool:
         """Whether an earlier batch committed `before_batch`, and died or failed before `after_batch`."""
 
-    def carry_out(self, window: Window, calls: list[Call]) -> Handled: ...
+    def carry_out(self, guard: StatementGuard, calls: list[Call]) -> Handled: ...
 
 
 class EffectHandler(Handler):
@@ -52,10 +52,11 @@ class EffectHandler(Handler):
             savepoint = guard.connection.begin_nested()
             self._run_hook(guard, "before_batch")
             savepoint.rollback()
-            handled = Handled(Outcome(unreached=set(window.retried)), whole=False)
+            waiting = {call.identity for call in self._calls(guard.connection, window)}
+            handled = Handled(Outcome(unreached=waiting), whole=not waiting)
         else:
             self._run_hook(guard, "before_batch")
-            handled = self._claims.carry_out(window, self._calls(guard.connection, window))
+            handled = self._claims.carry_out(guard, self._calls(guard.connection, window))
         self._run_hook(guard, "after_batch")
         return handled
 
