@@ -54,8 +54,18 @@ def walk(launch: Launch, shard: int) -> Summary:
 
 
 def retry_rows(held: HeldShard, due: dict[KeyValue, int]) -> Stop | None:
+    if not due:
+        return None
     database = held.launch.target.database
-    return _run_pass(held, partial(Retry, database=database, lease=held.lease, due=due)) if due else None
+
+    def show_progress_of(rows: int | None) -> None:
+        with database.writing() as connection:
+            held.lease.note(connection, pass_total=rows, pass_handled=0)
+
+    retry_transient(database, partial(show_progress_of, len(due)))
+    stop = _run_pass(held, partial(Retry, database=database, run_id=held.run.id, due=due))
+    retry_transient(database, partial(show_progress_of, None))
+    return stop
 
 
 def attempt(

@@ -276,6 +276,14 @@ def test_a_long_retry_shows_its_own_progress_until_it_is_stopped(pass_, stop, ur
     assert (case.changed(), summary.failed, summary.pass_total) == (100, 300, None)
 
 
+def test_a_finished_retry_no_longer_shows_while_the_run_is_verified(url, table):
+    case = Case(FastLane, "retry", url, table)
+    case.cls.verify = lambda _: "too few"
+    case.launch()
+    [message] = [event.message for event in case.events if event.kind is EventKind.COMPLETED]
+    assert message == "bump is completed: 12 processed, 12 changed. `verify` did not pass: too few."
+
+
 @pytest.mark.parametrize("batch_size", [1, 100])
 @pytest.mark.parametrize("sorted_at_once", [4, 500])
 def test_a_retry_takes_rows_in_the_servers_order_of_the_key(

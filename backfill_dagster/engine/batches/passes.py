@@ -15,7 +15,7 @@ from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window, windows_for
 from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.state import failures
-from backfill_dagster.state.lease import Checkpoint, Lease
+from backfill_dagster.state.lease import Checkpoint
 
 MOST_KEYS = 500  # One statement may name this many keys on any server.
 
@@ -75,16 +75,10 @@ class Retry(Pass):
     trips_breaker = continued_by_sensor = False
 
     def __init__(
-        self, collection: Collection, database: Database, lease: Lease, due: dict[KeyValue, int]
+        self, collection: Collection, database: Database, run_id: str, due: dict[KeyValue, int]
     ) -> None:
         """`due` gives each row's attempts so far."""
-        self._collection, self._run_id, self._attempts = collection, lease.run_id, due
-
-        def show_progress() -> None:
-            with database.writing() as connection:
-                lease.note(connection, pass_total=len(due), pass_handled=0)
-
-        retry_transient(database, show_progress)
+        self._collection, self._run_id, self._attempts = collection, run_id, due
         self._waiting = _KeyOrder(collection, database).sort(list(due))
 
     def window(self, connection: sa.Connection, opened: Checkpoint, size: int) -> Window:
