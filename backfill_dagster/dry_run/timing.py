@@ -29,9 +29,9 @@ from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.rollback_only import rollback_only
 from backfill_dagster.dry_run.runner import DryRunner
 from backfill_dagster.dry_run.sample_rows import SampleRows
+from backfill_dagster.engine.batches.effects import EffectHandler
 from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.engine.garbage_collection import rare_garbage_collection
-from backfill_dagster.engine.loop import EFFECT_BATCH_SECONDS
 from backfill_dagster.policy.lock_budget import GAP_SHARE, HOLD_SECONDS, LockBudget
 from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
 
@@ -72,7 +72,7 @@ class Timer:
                 self._time_batches(sampled_seconds_per_row)
         if not self._timed:
             return None
-        steady = self._timed[1:] or self._timed  # the first one fills caches
+        steady = self._timed[1:] or self._timed  # The first batch is slow, because it fills caches.
         steady = [batch for batch in steady if batch.size * 3 >= max(b.size for b in steady)]
         per_row = sum(batch.seconds for batch in steady) / sum(batch.rows for batch in steady)
         commit = self._commit
@@ -80,7 +80,7 @@ class Timer:
         given, rows = runner.settings.batch_size, max(rows, 1)
         if runner.ledger:
             per_row += LEDGER_STATEMENTS * self._statement + 2 * commit
-            size = given or max(SMALLEST_TUNED, int(EFFECT_BATCH_SECONDS / per_row))
+            size = given or max(SMALLEST_TUNED, int(EffectHandler.batch_seconds / per_row))
             work, batches, per_batch = rows * per_row, math.ceil(rows / size), 2 * per_batch
         else:
             size = given or self._sizer.size
@@ -112,7 +112,7 @@ class Timer:
         self._lock_budget.commit_took(self._commit)
 
     def _has_time(self) -> bool:
-        """It runs a little over for the sake of one batch after the warm-up."""
+        """The deadline is extended a little until a second batch has been timed."""
         return time.monotonic() < self._deadline + (0.5 if len(self._timed) < 2 else 0)
 
     def _time_effects(self) -> None:
@@ -124,8 +124,8 @@ class Timer:
                         started = time.monotonic()
                         until = started + self._lock_budget.hold_seconds
                         while rows and block.rows < EFFECTS_PER_TRANSACTION and time.monotonic() < until:
-                            identity, window = rows.pop()
-                            outcome = runner.work_on_row(guard, window, identity, hooks=not self.tried)
+                            _, window = rows.pop()
+                            outcome = runner.work(guard, window, hooks=not self.tried)
                             block.rows += outcome.rows
                             self.tried, self.failed = self.tried + 1, self.failed + len(outcome.failed)
                         if block.rows:
@@ -210,7 +210,7 @@ class Timer:
             spanned = connection.execute(count.select_from(collection.table).where(bounds)).scalar_one()
             matching = collection.only(collection.select.where(bounds), collection.key.raw).subquery()
             scans = (_seconds_of(connection, lambda: count.select_from(matching)) for _ in range(3))
-            scan = min(scans) - self._statement  # it is multiplied up, so one stall must not count
+            scan = min(scans) - self._statement  # This is scaled up, so one stall must not count.
         # The timed rows have paid for the stretch that they span. Correct for the rest of the table.
         unpaid = table_rows - rows * spanned / batch.rows
         work = max(work / 4, work + unpaid * SCANS_PER_STRETCH * max(scan, 0) / max(spanned, 1))
