@@ -22,7 +22,7 @@ from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.signals import stop_signals
 from backfill_dagster.events import EventKind
 from backfill_dagster.spec import LaunchSpec
-from tests.support.items import Item, ask, items, notes, target_of
+from tests.support.items import Item, Note, ask, items, notes, target_of
 from tests.support.workers import kill_at, trap
 
 ROWS, BATCH = 12, 4
@@ -305,3 +305,19 @@ def test_a_retry_takes_rows_in_the_servers_order_of_the_key(
     case.pass_, case.hear = "retry", lambda what: what != "after_batch" and order.append(what)
     assert case.launch(batch_size=batch_size).done
     assert order == [number for (number,) in table.execute(sa.select(items.c.id).order_by(items.c.name))]
+
+
+def test_a_dry_run_performs_an_effect_as_a_run_does(url, table):
+    class CountsItsNote(Effects):
+        def hear(self, what):
+            pass
+
+        def perform(self, item):
+            self.session.add(Note(item_id=item.id))  # An effect's session flushes only after the call.
+            item.n = 1 + self.session.scalar(sa.select(sa.func.count()).where(Note.text == "note"))
+
+    table.fill(1)
+    [sample] = run_backfill(CountsItsNote, url, dry_run=True).dry_run.samples
+    assert (table.column(), table.noted()) == ([0], [])
+    assert run_backfill(CountsItsNote, url).done
+    assert [change.after for change in sample.changes] == [str(n) for n in table.column()] == ["1"]
