@@ -55,7 +55,9 @@ class Timer:
     def __init__(self, runner: DryRunner, sample_rows: SampleRows, seconds: float) -> None:
         self._runner, self._sample_rows, self._seconds = runner, sample_rows, seconds
         self._timed: list[_Timed] = []
-        self._sizer = Sizer(runner.settings.batch_size)
+        self._sizer = Sizer(
+            runner.settings.batch_size, total=runner.remaining.count.rows * (not runner.dialect.single_writer)
+        )
         self._failed_batch = False
         self.tried = self.failed = 0
 

@@ -21,7 +21,9 @@ class Loop:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._pipeline = Pipeline(worker, self._after_row)
-        self._sizer = Sizer(worker.settings.batch_size, self._pipeline.handler.first_size)
+        handler = self._pipeline.handler
+        locks_rows = handler.holds_locks and not worker.database.dialect.single_writer
+        self._sizer = Sizer(worker.settings.batch_size, handler.first_size, worker.run.total * locks_rows)
         self._pacer = Pacer(worker)
         self._progress = Progress(worker, self._pacer)
         self.stopping = Stopping(worker)

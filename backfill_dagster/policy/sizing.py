@@ -17,8 +17,9 @@ class Sizer:
     A size that the user gave ignores the first and obeys the second.
     """
 
-    def __init__(self, given: int | None, first: int | None = None, total: float = float("inf")) -> None:
-        self._rarely_met = max(SMALLEST_TUNED, total * RARELY_MET)
+    def __init__(self, given: int | None, first: int | None = None, total: int = 0) -> None:
+        """`total` is the run's rows, where a batch locks only its own."""
+        self._rarely_met = total * RARELY_MET or float("inf")
         self._given = given
         self._tuned = float(given or first or FIRST_SIZE)
         self._ceiling: float | None = None

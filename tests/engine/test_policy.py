@@ -105,3 +105,11 @@ def test_one_stall_of_a_throttled_batch_costs_half_the_tuned_size_at_most():
     sizer = Sizer(None)
     sizer.committed(50, 50, 3, 0)
     assert sizer.size == 500
+
+
+@pytest.mark.parametrize(("total", "expected"), [(1_000_000, 4_000), (200_000, 3_000), (50_000, 2_000)])
+def test_a_batch_that_is_a_large_share_of_the_rows_takes_half_its_budget(total, expected):
+    sizer = Sizer(None, total=total)
+    for _ in range(30):
+        sizer.committed(sizer.size, sizer.size, sizer.size / 4_000, 0)
+    assert sizer.size == pytest.approx(expected, abs=2)
