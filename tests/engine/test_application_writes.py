@@ -153,6 +153,22 @@ def test_a_row_that_starts_to_match_a_list_ahead_of_the_cursor_is_handled(column
     assert table.column() == [1] * 41
 
 
+def test_a_row_that_is_inserted_under_a_listed_text_key_is_handled(url, engine):
+    table = Items(engine)
+    codes = sa.Table(
+        "codes", sa.MetaData(), sa.Column("code", sa.String(9), primary_key=True), sa.Column("n", sa.Integer)
+    )
+    codes.create(engine)
+    table.execute(codes.insert(), [{"code": f"k{i}", "n": 0} for i in range(700) if i != 55])
+    insert = once(lambda: table.execute(codes.insert().values(code="k55", n=0)))
+    select = sa.select(codes).where(codes.c.code.in_([f"k{i}" for i in range(600)]))
+    cls = backfill(select, lambda self, row: {"n": row.n + 1})
+    subscribers = [lambda event: event.kind is EventKind.BATCH and insert()]
+    run_backfill(cls, url, batch_size=50, max_batches=2, subscribers=subscribers)
+    assert run_backfill(cls, url, batch_size=50).processed == 600
+    assert table.execute("SELECT n, count(*) FROM codes GROUP BY n ORDER BY n") == [(0, 100), (1, 600)]
+
+
 def test_a_row_that_the_handler_adds_to_a_long_list_is_handled(url, engine):
     def invite_next(self, row):
         self.session.execute(items.update().where(items.c.id == row.id + 1).values(name="7"))

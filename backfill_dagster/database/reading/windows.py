@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Protocol
 
 import sqlalchemy as sa
@@ -16,7 +14,7 @@ from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialects.base import Clause
 from backfill_dagster.database.keys import KeyValue, Raw, raw
 from backfill_dagster.database.reading.collection import Collection
-from backfill_dagster.database.reading.selects import LONG_LIST, ListFilter
+from backfill_dagster.database.reading.selects import LONG_LIST, ListFilter, with_long_lists_inline
 from backfill_dagster.database.statements import Statement
 
 SCAN_ROWS = 50_000  # the most that one statement reads where no index serves the filter
@@ -96,8 +94,7 @@ def windows_for(collection: Collection, last: KeyValue) -> Windows:
         return RangeWindows(collection, last)
     [first, *more] = collection.key.columns
     of_the_key = not more and compat.core_element(longest.column) is first
-    whole_numbers = isinstance(first.type, sa.Integer) and set(map(type, [*longest.values, *last])) == {int}
-    return (KeyListWindows if of_the_key and whole_numbers else ListWindows)(collection, last, longest)
+    return (KeyListWindows if of_the_key else ListWindows)(collection, last, longest)
 
 
 def nth_key(
@@ -185,27 +182,60 @@ class ListWindows:
         upper = rows[-1][:-1] if len(rows) == size else self._last
         if collection.joined:  # A join can repeat the last key with more listed values.
             rows = [*rows, *connection.execute(select.where(key.equal_to(upper)))]
-        window = self._window(cursor, upper, list({row[-1] for row in rows}), size)
+        window = self._window(
+            cursor, upper, raw(self._listed.column).in_(list({row[-1] for row in rows})), size
+        )
         return replace(window, listed=self._listed, list_seconds=time.monotonic() - started)
 
     def timed_out(self) -> None:
         """The list bounds the search already."""
 
-    def _window(self, cursor: KeyValue | None, upper: KeyValue, values: list[Any], size: int) -> Window:
+    def _window(self, cursor: KeyValue | None, upper: KeyValue, part: Clause, size: int) -> Window:
         collection, conditions = self._collection, list(self._collection.conditions)
-        conditions[self._listed.position] = raw(self._listed.column).in_(values)
+        conditions[self._listed.position] = part
         bounds = collection.key.between(cursor, upper)
         return Window(collection, conditions, bounds, upper, size, last=upper == self._last)
 
 
 class KeyListWindows(ListWindows):
-    """For a long list of the integer key itself, whose order is known without asking."""
+    """For a long list of the key itself, which does not change, so the list need be sorted only once.
 
-    @cached_property
-    def _keys(self) -> list[int]:
-        return sorted({key for key in self._listed.values if key <= self._last[0]})
+    Keys that are not integers are sorted by the server, which cannot place those that have no row. These
+    go with every batch, in case a row has been inserted since.
+    """
+
+    def __init__(self, collection: Collection, last: KeyValue, listed: ListFilter) -> None:
+        super().__init__(collection, last, listed)
+        self._keys: list[KeyValue] = []
+        self._absent: list[Any] = []
+        self._positions: dict[KeyValue | None, int] = {}  # Of the first key after each possible cursor.
 
     def after(self, connection: sa.Connection, cursor: KeyValue | None, size: int) -> Window:
-        start, size = bisect_right(self._keys, cursor[0]) if cursor else 0, min(size, MOST_LISTED)
+        started = time.monotonic()
+        if cursor not in self._positions and len(self._absent) <= MOST_LISTED:
+            self._sort(connection, cursor)
+        if len(self._absent) > MOST_LISTED:
+            return super().after(connection, cursor, size)
+        start, size, column = self._positions[cursor], min(size, MOST_LISTED), self._listed.column
         part = self._keys[start : start + size]
-        return self._window(cursor, (part[-1],) if start + size < len(self._keys) else self._last, part, size)
+        upper = part[-1] if start + size < len(self._keys) else self._last
+        listed: Clause = raw(column).in_([key for (key,) in part])
+        if self._absent:
+            listed |= with_long_lists_inline(column.in_(self._absent))
+        window = self._window(cursor, upper, listed, size)
+        return replace(window, list_seconds=time.monotonic() - started)
+
+    def _sort(self, connection: sa.Connection, cursor: KeyValue | None) -> None:
+        key, column = self._collection.key, compat.core_element(self._listed.column)
+        values = self._listed.values
+        if isinstance(column.type, sa.Integer) and set(map(type, [*values, *self._last])) == {int}:
+            self._keys = [
+                k for k in sorted(zip(set(values))) if (not cursor or cursor < k) and k <= self._last
+            ]
+        else:
+            ahead = sa.case((key.between(cursor, self._last), 1), else_=0)
+            select = sa.select(key.raw[0], column.label(None), ahead).order_by(column)
+            rows = connection.execute(select.where(with_long_lists_inline(column.in_(values)))).all()
+            self._keys = [row[:1] for row in rows if row[2]]
+            self._absent = list(set(values) - {row[1] for row in rows})
+        self._positions = {key: turn for turn, key in enumerate([cursor, *self._keys])}
