@@ -174,6 +174,7 @@ class Steps:
             self.returned[name] = value
 
     def _add_to(self, name, amount):
+        amount = int(amount)  # This fails the row that reads an expression before it is flushed.
         self._set(name, (self.returned.get(name, getattr(self.row, name)) * 3 + amount) % 1_000_003)
 
     def _hold(self, found):
