@@ -171,5 +171,5 @@ def _stopped(summary: Summary) -> str:
     if summary.requested:
         return f"{summary.scope} will be {summary.requested.status} after the batch in flight."
     if summary.status in {Status.NOT_STARTED, Status.COMPLETED}:
-        return f"Nothing is running or queued now. {summary.sentence()}"
+        return f"Nothing more will run. {summary.sentence()}"
     return summary.sentence()

@@ -74,19 +74,16 @@ class LaunchForm:
         return self.context.render("form.html", status, launch_form=self, earlier=earlier)
 
     def _supplied_params(self) -> dict[str, Any]:
-        """What was typed, and any default on the form that has changed since the run it would mean."""
+        """What was typed, and the form's defaults where they decide which run is meant."""
         typed: dict[str, Any] = forms.supplied(self.params)
+        shown = {f.field.name: f.field.default for f in self.params if f.field.default is not None}
+        scope, model = self.target.scope, self.target.cls.Params
         with self.target.store.reading() as state:
-            run = state.runs.latest_with(self.target.scope, validate(self.target.cls.Params, typed))
+            if state.runs.latest_with(scope, validate(model, shown | typed)):
+                return shown | typed
+            run = state.runs.latest_with(scope, validate(model, typed))
             stored = state.runs.params(run.id) if run else {}
-        shown = {
-            form_field.field.name: form_field.field.default
-            for form_field in self.params
-            if form_field.field.default is not None
-        }
-        return {
-            name: v for name, v in shown.items() if name in stored and stored[name] != self.values[name]
-        } | typed
+        return {n: v for n, v in shown.items() if n in stored and stored[n] != self.values[n]} | typed
 
     def _blame(self, form_fields: list[forms.FormField], error: InvalidInput) -> None:
         if error.fields.keys() - {form_field.field.name for form_field in form_fields}:

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class Snapshot:
     entries: list[Entry]
     started: float
     seconds: float
@@ -54,10 +54,10 @@ class StatusCache:
 
     def __init__(self, classes: Sequence[type[Backfill]], deployment: Callable[[], Deployment]) -> None:
         self._classes, self._deployment = classes, deployment
-        self._last: Reading | None = None
+        self._last: Snapshot | None = None
         self._busy = threading.Lock()
 
-    def read(self) -> Reading:
+    def read(self) -> Snapshot:
         last = self._last
         if last is None or last.seconds < SLOW_SECONDS or last.age > USABLE_SECONDS + last.seconds:
             return self._renew(last)
@@ -65,11 +65,11 @@ class StatusCache:
             threading.Thread(target=self._renew, args=(last,), daemon=True).start()
         return last
 
-    def _renew(self, last: Reading | None) -> Reading:
+    def _renew(self, last: Snapshot | None) -> Snapshot:
         with self._busy:
             if self._last is None or self._last is last:  # or another page has just done it
                 deployment, started = self._deployment(), time.monotonic()
-                self._last = Reading(self._entries(deployment), started, time.monotonic() - started)
+                self._last = Snapshot(self._entries(deployment), started, time.monotonic() - started)
             return self._last
 
     def _entries(self, deployment: Deployment) -> list[Entry]:

@@ -19,6 +19,8 @@ State = orm.InstanceState[Any]
 AUTOFLUSHES_CORE_STATEMENTS = not sa.__version__.startswith("2.0.")
 # Errors raised in these modules come from converting a stored value, and may quote it.
 READING_MODULES = ("sqlalchemy.engine.result", "sqlalchemy.sql.sqltypes", "sqlalchemy.engine._")
+# SQLAlchemy keeps its own values under these in an object's `__dict__`.
+OWN_ATTRIBUTE_PREFIXES = ("_sa_", "_AssociationProxy_")
 
 # Statements
 

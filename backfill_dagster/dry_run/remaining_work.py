@@ -78,6 +78,11 @@ def _new_run(plan: LaunchPlan, remaining: RemainingWork, wording: Wording) -> No
             "This report describes a fresh run."
         )
         remaining.sentence = advised(facts, [target.scope.advice(NextStep.START_FRESH)], wording)
+    elif plan.run and plan.action == "repeat doubts":
+        remaining.sentence = (
+            f"Run {plan.run.id} is completed, so a real launch would only perform its rows in doubt again. "
+            "This report describes a fresh run."
+        )
     elif remaining.refusals:
         remaining.sentence = "This report describes a new run from the first row."
     elif plan.run:

@@ -133,20 +133,23 @@ def _reason(what: str, actor: str, why: str | None) -> str:
 def _stop(
     target: Target, verb: str, actor: str, reason: str, queued: Collection[Action], stop: Stop | None
 ) -> Summary:
-    run, withdrawn = None, 0
+    run_ids, withdrawn = [], 0
     if target.store.version():  # A mistaken command creates no tables.
         with target.transaction() as state:
             withdrawn = state.queue.withdraw(target.scope, queued, reason)
-            if stop:  # A retry may be working on a run that has ended.
-                live = state.shards.live(target.scope)
-                run = state.runs.get(live[0].run_id) if live else state.runs.unfinished(target.scope)
-            if run or withdrawn:
-                message = f"{actor} asked to {verb} {'it' if stop else 'what was queued'}."
-                state.record_event(EventKind.REQUESTED, run.id if run else None, message, actor)
-            if run and stop:
-                state.stop(run, stop)
+            if stop:  # A retry may be working on a run that has ended, beside one that has not.
+                unfinished = state.runs.unfinished(target.scope)
+                live = [shard.run_id for shard in state.shards.live(target.scope)]
+                run_ids = list(dict.fromkeys([*live, unfinished.id] if unfinished else live))
+            message = f"{actor} asked to {verb} {'it' if stop else 'what was queued'}."
+            if withdrawn and not run_ids:
+                state.record_event(EventKind.REQUESTED, None, message, actor)
+            for run_id in run_ids:
+                assert stop
+                state.record_event(EventKind.REQUESTED, run_id, message, actor)
+                state.stop(state.runs.get(run_id), stop)
     summary = status(target)
-    if not (run or withdrawn):
+    if not (run_ids or withdrawn):
         raise Refused(f"There is nothing to {verb}. {summary.facts()}", summary, advice=summary.advice())
     return summary
 

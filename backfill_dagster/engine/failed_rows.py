@@ -136,7 +136,7 @@ def _settle(target: Target, actor: str, labels: Sequence[str], verdict: Verdict)
                 state, Ledger(run, getattr(target.cls, "ledger_scope", "")), run, rows, actor, verdict
             )
         if verdict == "released":
-            _keep_listed(state, due, shared_ledger=shares_ledger(target.cls))
+            _keep_listed(state, due, target.cls)
     for run, _ in due:
         if run.status is Status.COMPLETED and not has_worker:
             with target.log_errors(f"Verifying run {run.id}"):  # The rows stay settled if this fails.
@@ -166,10 +166,11 @@ def _settle_rows(
     state.record_event(EventKind.REQUESTED, run.id, message, actor)
 
 
-def _keep_listed(state: StateTransaction, released: RowsByRun, *, shared_ledger: bool) -> None:
+def _keep_listed(state: StateTransaction, released: RowsByRun, cls: type[Backfill]) -> None:
     """Mark one entry for each effect that is now owed, so that it is listed even if its run is abandoned."""
     marked: set[KeyValue] = set()
     for run, rows in sorted(released, key=lambda pair: (pair[0].abandoned, -pair[0].number)):
-        state.failed_rows.mark_released(run.id, [identity for identity in rows if identity not in marked])
-        if shared_ledger:
-            marked.update(rows)
+        # Where each run has its own ledger, a fresh run still takes over what its predecessor owed.
+        taken = marked if shares_ledger(cls) or (run.superseded and not cls.recurring) else set()
+        state.failed_rows.mark_released(run.id, [identity for identity in rows if identity not in taken])
+        marked.update(rows)

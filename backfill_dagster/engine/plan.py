@@ -46,7 +46,7 @@ class Objection:
 @dataclass
 class LaunchPlan:
     launch: Launch
-    action: Literal["start", "continue", "report"]  # A completed run is only reported.
+    action: Literal["start", "continue", "report", "repeat doubts"]  # The last two are for a completed run.
     params: Mapping[str, Any]
     run: Run | None = None  # the run to continue or report, or the unfinished one that a start cancels
     given: Parameters | None = None  # Only a start has these.
@@ -229,7 +229,8 @@ def _named_run(state: State, launch: Launch) -> Run | None:
 def _take_up(state: State, launch: Launch, run: Run) -> LaunchPlan:
     summary, params = state.summaries.of_run(run.id, params=False), state.runs.params(run.id)
     if summary.status is Status.COMPLETED:
-        return LaunchPlan(launch, "report", params, run)
+        repeats = summary.in_doubt and getattr(launch.target.cls, "idempotent", False)
+        return LaunchPlan(launch, "repeat doubts" if repeats else "report", params, run)
     if summary.status is Status.CANCELLED:
         advice = [run.scope.advice(NextStep.START_FRESH)]
         refusal = Refused(f"{run.scope} was cancelled. {summary.stop_reason}", summary, advice=advice)

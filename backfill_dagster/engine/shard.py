@@ -76,7 +76,7 @@ def attempt(
     *,
     need_secrets: bool = True,
 ) -> Stop | None:
-    """Run `body` holding a shard of a running run, or `WHOLE_RUN`. Returns the stop that `body` met."""
+    """Run `body` holding a shard of a running run, or `WHOLE_RUN`. Returns any stop that came meanwhile."""
     target, database, worker = launch.target, launch.target.database, secrets.token_hex(8)
     with target.store.reading() as state:
         backfill = target.instance(state.runs.params(run.id), need_secrets=need_secrets)
@@ -97,8 +97,7 @@ def attempt(
             _release(held, Stop(StopCode.CTRL_C, reason, launch.actor))
             raise
         else:
-            retry_transient(database, partial(_release, held, stop))
-            return stop
+            return retry_transient(database, partial(_release, held, stop, whole_run=shard is WHOLE_RUN))
         _fail(held, failure)  # Inside `except`, the driver's message would be chained to what this raises.
     return None
 
@@ -181,8 +180,13 @@ def _claim(
     return None
 
 
-def _release(held: HeldShard, stop: Stop | None) -> None:
+def _release(held: HeldShard, stop: Stop | None, *, whole_run: bool = False) -> Stop | None:
     with held.launch.target.transaction() as state:
+        requested = state.runs.get(held.run.id).stop_request
+        if whole_run and held.run.status is Status.RUNNING and not (stop or requested):
+            # The run's own worker had died. A shard that is held by no live worker goes on saying so.
+            heartbeat.unregister(state.connection, held.lease.worker)
+            return None
         if held.lease.release(state.connection, attempts=0):
             run = state.runs.update(held.run)
             if stop and run.status is Status.RUNNING:
@@ -192,6 +196,7 @@ def _release(held: HeldShard, stop: Stop | None) -> None:
                     EventKind.NOTE, run.id, f"The launch ended early. {stop.reason}", stop.actor
                 )
         state.apply_stop_request(held.run.id)
+    return stop or requested
 
 
 def _fail(held: HeldShard, error: BaseException) -> None:

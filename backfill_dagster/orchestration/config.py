@@ -40,11 +40,26 @@ def launchpad_schema(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[s
     }
 
 
-def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[str, Any]) -> LaunchSpec:
-    """Reads the config as it was written, where Dagster has filled in no default."""
-    written = run_config
+def as_written(
+    cls: type[Backfill],
+    defaults: Mapping[str, Any],
+    run_config: Mapping[str, Any],
+    resolved: Mapping[str, Any],
+) -> dict[str, Any]:
+    """What the launch or its job's own config says, without the defaults that Dagster has filled in."""
     for level in ("ops", names.graph_name(cls), "config"):
-        written = written.get(level) or {}
+        run_config = run_config.get(level) or {}
+    prefilled = _prefilled(cls, defaults)
+    shown = {p.name: _configured(cls, p, _shown(p)) for p in describe(cls.Params)}
+    settings = {name: value for name, value in resolved.items() if value != prefilled.get(name)}
+    params = {name: value for name, value in resolved.get("params", {}).items() if value != shown[name]}
+    return {**settings, **run_config, "params": params | (run_config.get("params") or {})}
+
+
+def read(
+    cls: type[Backfill], defaults: Mapping[str, Any], written: Mapping[str, Any], *, typed: bool = False
+) -> LaunchSpec:
+    """`typed` says that a person gave each value, and that none came prefilled from the Launchpad."""
     # A prefilled value says nothing, except under `resume`, where it differs from the run's own setting.
     prefilled = {} if written.get("resume") else _prefilled(cls, defaults)
     settings = {
@@ -57,7 +72,7 @@ def read(cls: type[Backfill], defaults: Mapping[str, Any], run_config: Mapping[s
         if parameter.name in supplied:
             value = supplied[parameter.name]
             value = f"env:{value['env']}" if parameter.kind == "secret" and value else value
-            if not (settings.get("resume") and value == _shown(parameter)):
+            if typed or not (settings.get("resume") and value == _shown(parameter)):
                 params[parameter.name] = value
     retry = (
         bool(written.get("retry_failed")),

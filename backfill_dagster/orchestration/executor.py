@@ -32,7 +32,8 @@ def is_parallel(
 ) -> bool:
     """Whether the launch will have several shards to work on at once."""
     with suppress(Exception), catalog.deployment() as deployment:  # the plan op reports what is wrong
-        launch = Launch(open_target(cls, deployment, tenant), config.read(cls, catalog.defaults, run_config))
+        written = config.as_written(cls, catalog.defaults, run_config, {})
+        launch = Launch(open_target(cls, deployment, tenant), config.read(cls, catalog.defaults, written))
         if launch.spec.action is Action.RUN and not launch.target.database.dialect.single_writer:
             planned = plan(launch)
             return not planned.refusal and planned.shards_to_walk() > 1

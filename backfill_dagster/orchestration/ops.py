@@ -34,6 +34,7 @@ def backfill_asset(cls: type[Backfill], defaults: Mapping[str, Any]) -> dg.Asset
         return dg.op(
             name=f"{graph}__{name}",
             required_resource_keys=resource_keys(cls),
+            config_schema=dg.Any,
             retry_policy=AFTER_A_CRASH,
             **options,
         )
@@ -64,8 +65,10 @@ def backfill_asset(cls: type[Backfill], defaults: Mapping[str, Any]) -> dg.Asset
         dg.graph(
             name=graph,
             ins={name: dg.GraphIn() for name in upstream},
-            # The ops read the config as it was written, so this only declares and validates it.
-            config=dg.ConfigMapping(lambda _: {}, config.launchpad_schema(cls, defaults)),
+            config=dg.ConfigMapping(
+                lambda resolved: {name: {"config": resolved} for name in ("plan", "batches", "finish")},
+                config.launchpad_schema(cls, defaults),
+            ),
         )(compose),
         keys_by_input_name={name: dg.AssetKey(key) for name, key in upstream.items()},
         keys_by_output_name={"result": dg.AssetKey(cls.name)},

@@ -44,7 +44,7 @@ def run_step(context: dg.OpExecutionContext, cls: type[Backfill], body: Callable
     ending: Exception
     with deployment.databases, stop_signals() as signalled:
         try:
-            launch = _launch(context.run, cls, deployment, _interruption(context, signalled))
+            launch = _launch(context, cls, deployment, _interruption(context, signalled))
             try:
                 return body(launch)
             except AttemptFailed as failed:
@@ -117,9 +117,14 @@ def _deployment(context: dg.OpExecutionContext, cls: type[Backfill]) -> Deployme
 
 
 def _launch(
-    run: dg.DagsterRun, cls: type[Backfill], deployment: Deployment, interruption: Callable[[], Stop | None]
+    context: dg.OpExecutionContext,
+    cls: type[Backfill],
+    deployment: Deployment,
+    interruption: Callable[[], Stop | None],
 ) -> Launch:
-    spec, tags = config.read(cls, deployment.defaults, run.run_config), _own_tags(run)
+    run, tags = context.run, _own_tags(context.run)
+    written = config.as_written(cls, deployment.defaults, run.run_config, context.op_config)
+    spec = config.read(cls, deployment.defaults, written, typed=names.TERMINAL_TAG in tags)
     # In a job of several assets, the partition may be that of the others.
     tenant = run.tags.get(compat.PARTITION_TAG) if has_tenants(cls) or run.job_name == cls.name else None
     automatic = names.AUTOMATIC_TAG in tags or compat.RETRY_NUMBER_TAG in tags

@@ -149,7 +149,11 @@ class FailedRows:
         return sa.and_(*conditions)
 
     def _released(self) -> Condition:
-        return self._state.column(failures.c.released) == sa.true()
+        if self._state.version > 1:
+            return failures.c.released == sa.true()
+        run = runs.alias()  # Version 1 marks them only by their error.
+        current = sa.exists().where(run.c.id == failures.c.run_id, run.c.superseded == sa.false())
+        return failures.c.error.startswith("Released by") & current.correlate(failures)
 
 
 def _doubted_by_another(*, later: bool) -> Condition:

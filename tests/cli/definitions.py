@@ -46,6 +46,19 @@ class Bump(RowBackfill):
         return {"n": row.n + 1}
 
 
+class Stepped(BatchBackfill):
+    name = "stepped"
+
+    class Params(pydantic.BaseModel):
+        step: int = 1
+
+    def collection(self):
+        return sa.select(items)
+
+    def process_batch(self, batch):
+        batch.update(n=items.c.n + self.params.step)
+
+
 class Chosen(BatchBackfill):
     name = "chosen"
 
@@ -101,7 +114,7 @@ class ScriptedLag(LagMonitor):
 
 
 defs = build_definitions(
-    [Bump, Chosen, ByName, Send, Labels],
+    [Bump, Stepped, Chosen, ByName, Send, Labels],
     database=DatabaseResource(url=dg.EnvVar("DATABASE_URL"), production=True),
     lag_monitor=ScriptedLag(),
 )

@@ -137,3 +137,11 @@ def test_a_queued_dry_run_is_withdrawn_by_itself_or_with_the_run(cli, table):
     cli("run", "bump", "--dry-run", "--queue")
     cancelled = cli.json("cancel", "bump")
     assert (cancelled["status"], cancelled["queued"]) == ("cancelled", None)
+
+
+def test_resume_refuses_another_value_even_if_it_is_the_default(cli, table):
+    table.fill(2)
+    chosen = ["run", "stepped", "--batch-size", 1]
+    cli(*chosen, "--param", "step=5", "--max-batches", 1)
+    assert "stored parameters" in cli(*chosen, "--resume", "--param", "step=1", code=2).stderr
+    assert table.column() == [5, 0]

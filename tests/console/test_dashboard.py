@@ -359,3 +359,13 @@ def test_a_changed_default_on_the_form_is_another_run(start_console, table, url)
     console = start_console(taking(2))
     console.engineer.open("/backfills/private/launch").press("Check how many match").press("Run")
     assert (console.carry_out().params, table.column()) == ({"step": 2}, [2])
+
+
+def test_a_default_that_has_become_the_value_of_a_finished_run_means_that_run(start_console, table, url):
+    def taking(default):
+        return type("Stepped", (tasks.Private,), {"Params": pydantic.create_model("P", step=(int, default))})
+
+    table.fill(1)
+    run_backfill(taking(1), url, params={"step": 2})
+    page = start_console(taking(2)).engineer.open("/backfills/private/launch").press("Check how many match")
+    assert "This has been run already" in page.text

@@ -1,5 +1,6 @@
 """Rows in doubt and failed rows, across runs and under keys that print alike."""
 
+import pydantic
 import pytest
 import sqlalchemy as sa
 
@@ -7,7 +8,9 @@ from backfill_dagster import EffectBackfill, NotPerformed, Refused, run_backfill
 from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import Launch
 from tests.support import engine_for
-from tests.support.items import ask, items
+from tests.support.items import BumpRows, Items, ask, items
+from tests.support.waiting import wait_until
+from tests.support.workers import kill_at, trap
 
 
 class Send(EffectBackfill):
@@ -102,11 +105,11 @@ def test_a_doubt_that_a_fresh_idempotent_run_has_answered_is_listed_no_more(url,
     assert (cls.sent, listed(cls, url, in_doubt=True)) == ([(1,)], [])
 
 
-def test_runs_with_a_ledger_each_owe_an_effect_each(url, table):
+def test_recurring_runs_with_a_ledger_each_owe_an_effect_each(url, table):
     table.fill(1)
-    cls = sender(ledger_scope="run")
+    cls = sender(ledger_scope="run", recurring=True)
     run(cls, url)
-    run(cls, url, fresh=True)
+    run(cls, url)
     assert listed(cls, url, in_doubt=True) == ["1", "1"]
     ask(failed_rows.release_doubts, cls, url, "ada")
     assert listed(cls, url, in_doubt=False) == ["1", "1"]
@@ -141,3 +144,67 @@ def test_keys_that_differ_only_in_what_is_masked_get_names_of_their_own(sqlite_u
     assert first != second
     assert ask(failed_rows.confirm_doubts, cls, sqlite_url, "ada", [first]) == 1
     assert len(listed(cls, sqlite_url, in_doubt=True)) == 1
+
+
+def test_a_launch_that_would_repeat_rows_in_doubt_asks_the_guard(url, table):
+    table.fill(1)
+    cls = sender(idempotent=True)
+    assert run(cls, url).in_doubt == 1
+    assert "perform its rows in doubt again" in run(cls, url, dry_run=True).dry_run.launch
+    cls.error, cls.guard = None, lambda _: "the mailer is off"
+    with pytest.raises(Refused, match="the mailer is off"):
+        run(cls, url)
+    assert cls.sent == []
+
+
+def test_a_row_that_a_run_and_its_fresh_successor_both_doubt_is_sent_once(url, table):
+    table.fill(1)
+    cls = sender(ledger_scope="run")
+    run(cls, url)
+    run(cls, url, fresh=True)
+    ask(failed_rows.release_doubts, cls, url, "ada")
+    cls.error = None
+    retry(cls, url)
+    assert cls.sent == [(1,)]
+
+
+class Ranged(BumpRows):
+    Params = pydantic.create_model("Params", first=(int, ...))
+    batch_size = 1
+
+    def collection(self):
+        return sa.select(items).where(items.c.id.between(self.params.first, self.params.first + 1))
+
+    def process(self, row):
+        if self.broken:
+            raise ValueError
+        return super().process(row)
+
+
+@pytest.mark.parametrize(
+    ("stop", "slice_", "status"), [(control.pause, None, "completed"), (control.cancel, 1, "cancelled")]
+)
+def test_a_stop_during_the_retry_of_an_earlier_run_reaches_the_later_one(stop, slice_, status, server_url):
+    table = Items(engine_for(server_url, poolclass=sa.NullPool))
+    table.fill([1, 3, 4])
+    cls = type("Ranged", (Ranged,), {"broken": True})
+    run(cls, server_url, params={"first": 1})
+    run(cls, server_url, params={"first": 3}, max_batches=slice_)
+    cls.broken, cls.after_batch = False, lambda _: ask(stop, cls, server_url, "ada")
+    retry(cls, server_url)
+    assert (table.column(), ask(control.status, cls, server_url).status) == ([1, 0, 0], status)
+
+
+class FailsThenDies(BumpRows):
+    def process(self, row):
+        trap(f"row {row.id}")
+        return {"n": 1 // (row.id > 1)}
+
+
+def test_a_retry_leaves_a_run_whose_worker_died_interrupted(url, table):
+    table.fill(4)
+    kill_at("row 3", FailsThenDies, url, batch_size=1)
+    wait_until(lambda: ask(control.status, BumpRows, url).status == "interrupted")
+    retry(BumpRows, url)
+    assert (ask(control.status, BumpRows, url).status, table.column()) == ("interrupted", [1, 1, 0, 0])
+    assert run_backfill(BumpRows, url).done

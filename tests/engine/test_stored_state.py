@@ -90,7 +90,7 @@ def test_released_state_is_read_without_being_changed(url, engine, table):
     assert "kim is queued" in stored.queued
     assert [keys_of(Letters, url, in_doubt=kind) for kind in (False, True)] == [["2"], ["3"]]
     assert ask(failed_rows.counts, Letters, url).left_over == 2
-    assert keys_of(Recalled, url, in_doubt=False) == []
+    assert keys_of(Recalled, url, in_doubt=False) == ["1"]
     assert "is paused after 2 rows" in run_backfill(Letters, url, resume=True, dry_run=True).dry_run.launch
     with engine.connect() as connection, pytest.raises(Refused, match="letters is paused"):
         require_done(connection, "letters")

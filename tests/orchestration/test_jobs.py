@@ -308,3 +308,19 @@ def test_a_failure_keeps_its_words_where_dagster_cannot_drop_the_traceback(locat
     step, error = failure_of(result)
     assert (step, "over the ceiling" in error.message, retries(result)) == ("plan", True, [])
     assert error.stack
+
+
+@pytest.mark.parametrize(("given", "expected"), [({"dry_run": True}, 0), ({"params": {"step": 5}}, 5)])
+def test_the_config_of_a_users_own_job_is_obeyed(given, expected, locate, table):
+    class Stepped(BumpRows):
+        Params = pydantic.create_model("Params", step=(int, 1))
+
+        def process(self, row):
+            return {"n": row.n + self.params.step}
+
+    table.fill(2)
+    location = locate(Stepped)
+    own = dg.Definitions(jobs=[dg.define_asset_job("own", ["bump"], config=location.config(**given))])
+    location.defs = dg.Definitions.merge(location.defs, own)
+    assert location.execute("own", {}).success  # As from the command line, the run stores none of it.
+    assert table.column() == [expected] * 2

@@ -63,7 +63,7 @@ class Prefetcher:
             f"{cls.__name__}.{name}"
             for cls, found in names.items()
             for name in found - set(orm.class_mapper(cls).attrs.keys())
-            if not name.startswith(("_sa_", "_AssociationProxy_"))
+            if not name.startswith(compat.OWN_ATTRIBUTE_PREFIXES)
         }
 
     def _protect(self, values: Iterable[Any]) -> None:
