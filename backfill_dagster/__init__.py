@@ -9,7 +9,7 @@ from backfill_dagster.api import run_backfill
 from backfill_dagster.backfill import Batch, BatchBackfill, EffectBackfill, RowBackfill
 from backfill_dagster.database.health import MySQLThreadsRunning, PostgreSQLArchiveBacklog
 from backfill_dagster.engine.dependencies import require_done
-from backfill_dagster.errors import BackfillError, NotPerformed, Refused
+from backfill_dagster.errors import BackfillError, NotPerformed, Refused, RetryLater
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.params.ids import Ids
 from backfill_dagster.settings import FreezeWindow
@@ -34,6 +34,7 @@ __all__ = [
     "NotPerformed",
     "PostgreSQLArchiveBacklog",
     "Refused",
+    "RetryLater",
     "RowBackfill",
     "Status",
     "StopCode",

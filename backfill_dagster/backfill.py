@@ -7,6 +7,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
@@ -115,16 +116,35 @@ class BatchBackfill(Backfill):
         raise NotImplementedError
 
 
+# Calls in flight share their backfill, and each has a session of its own.
+session_of_call: ContextVar[tuple[Backfill, Session] | None] = ContextVar("session_of_call", default=None)
+
+
 class EffectBackfill(Backfill):
     _handler = "perform"
 
     idempotent: ClassVar[bool] = False  # the receiver drops repeats, so rows in doubt are retried
     ledger_scope: ClassVar[Literal["backfill", "run"]] = "backfill"
 
-    idempotency_key: Callable[[Any], str]  # of the row being performed; the same on every attempt
+    idempotency_key: Callable[[Any], str]  # of a row being performed; the same on every attempt
+
+    @property
+    def session(self) -> Session:
+        call = session_of_call.get()
+        if session := call[1] if call and call[0] is self else vars(self).get("session"):
+            return session
+        raise AttributeError("`self.session` is there only in a hook, or in the thread that runs the call")
+
+    @session.setter
+    def session(self, session: Session) -> None:
+        vars(self)["session"] = session
 
     def perform(self, row: Any) -> dict[str, Any] | None:
         """Do what cannot be rolled back. It may change the row as `process` does."""
+        raise NotImplementedError
+
+    def perform_batch(self, rows: list[Any]) -> Sequence[dict[str, Any] | Exception | None] | None:
+        """In place of `perform`. Return None, or for each row None, its new values, or an exception."""
         raise NotImplementedError
 
 
@@ -159,7 +179,8 @@ def check_class(cls: type[Backfill]) -> None:
             f"{cls.__name__} needs a name of up to 100 letters, digits and underscores, such as "
             '`name = "user_slugs"`. Its runs are stored under that name.'
         )
-    for required in ("collection", cls._handler):
+    in_bulk = issubclass(cls, EffectBackfill) and overrides(cls, "perform_batch")
+    for required in ("collection", "perform_batch" if in_bulk else cls._handler):
         if not overrides(cls, required):
             raise InvalidBackfill(f"{name} has no `{required}` method. Add it to {cls.__name__}.")
     for hook in dir(next(kind for kind in KINDS if issubclass(cls, kind))):
@@ -169,6 +190,7 @@ def check_class(cls: type[Backfill]) -> None:
             raise InvalidBackfill(f"{name}.{hook} would never run. Make it a plain `def` without `yield`.")
     for broken, problem in (
         (isinstance(cls.required_resource_keys, str), 'needs a set for `required_resource_keys`: {"mailer"}'),
+        (in_bulk and overrides(cls, "perform"), "has both `perform` and `perform_batch`. Remove one"),
         (isinstance(cls.key, str), f'needs a tuple for its key: `key = ("{cls.key}",)`'),
         (cls.cron and not cls.recurring, "has a `cron` but would run only once. Add `recurring = True`"),
         (
@@ -184,8 +206,8 @@ def check_class(cls: type[Backfill]) -> None:
 def _check_spelling(cls: type[Backfill]) -> None:
     """A misspelt setting or hook would otherwise be ignored in silence."""
     kind = next(kind for kind in KINDS if issubclass(cls, kind))
-    known = {"name", "idempotency_key", *dir(kind), *Settings.model_fields}
-    for attribute in sorted(set(dir(cls)) - known):
+    known = {"name", "idempotency_key", *dir(kind), *Settings.model_fields} - {"session"}
+    for attribute in sorted(set(dir(cls)) - known - {"session"}):
         if attribute.startswith("_"):
             continue
         if attribute in LaunchSettings.model_fields:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -52,3 +53,21 @@ class Unreachable(Refused):
 
 class NotPerformed(Exception):
     """Raise this from `perform` to say that nothing left: the row is failed, not in doubt."""
+
+
+class RetryLater(Exception):
+    """Raise this from an effect to say that nothing left, and that the receiver wants a rest.
+
+    `seconds` may be the text of a `Retry-After` header. Whatever is not a number counts as one second.
+    """
+
+    def __init__(self, seconds: float | str | None = None, reason: str = "") -> None:
+        try:
+            number = float(1 if seconds is None else seconds)
+        except (TypeError, ValueError):
+            number, reason = 1.0, reason or str(seconds)
+        self.seconds, self.reason = max(number, 0.0) if math.isfinite(number) else 1.0, reason
+        super().__init__(self.seconds, reason)
+
+    def __str__(self) -> str:
+        return self.reason or f"try again in {self.seconds:g} s"

@@ -44,6 +44,10 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fa
     )
     sleep_ms: int = Field(0, ge=0, description="Milliseconds to sleep between batches.")
     shards: int = Field(1, ge=1, le=64, description="Key ranges of a new run that can be worked on at once.")
+    concurrency: int = Field(1, ge=1, le=256, description="For effects: calls in flight, for each worker.")
+    rate_limit: float | None = Field(
+        None, gt=0, description="For effects: calls per second, for the whole run."
+    )
     tries: int = Field(3, ge=0, description="Attempts in all, counted since the last progress. 0: unlimited.")
     backoff: Seconds | Annotated[list[Seconds], Field(min_length=1)] = Field(
         [1.0, 5.0, 30.0], description="Seconds before the next attempt, or a list whose last value repeats."

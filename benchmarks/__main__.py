@@ -4,7 +4,18 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import console, estimates, ratios, related, scale, sensor, shapes, through_dagster, tools
+from benchmarks import (
+    console,
+    effects,
+    estimates,
+    ratios,
+    related,
+    scale,
+    sensor,
+    shapes,
+    through_dagster,
+    tools,
+)
 from benchmarks.data import bench
 
 SECTIONS = {
@@ -16,6 +27,7 @@ SECTIONS = {
         ratios.round_trips,
         tools.tools,
         shapes.shapes,
+        effects.effects,
         estimates.estimates,
         scale.wide_rows,
         scale.selective,

@@ -41,7 +41,8 @@ class CrmHandler(BaseHTTPRequestHandler):
         email = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["email"]
         self.server.calls.append((email, self.headers["Idempotency-Key"]))
         allowed = self.headers["Authorization"] == "Bearer s3cret"
-        self.send_response(self.server.statuses.get(email, 201) if allowed else 401)
+        self.send_response(self.server.statuses.pop(email, 201) if allowed else 401)
+        self.send_header("Retry-After", "0")
         self.end_headers()
         self.wfile.write(json.dumps({"id": f"crm-{email}"}).encode())
 
@@ -134,8 +135,30 @@ def test_each_customer_is_sent_once(load, url, engine, crm):
 
     assert [row.crm_id for row in rows(engine, recipe.customers)] == ["crm-a", None, None, "known"]
     assert (summary.processed, summary.failed, summary.in_doubt) == (1, 1, 1)
-    assert [email for email, _ in crm.calls] == ["a", "b", "c"]
+    assert sorted(email for email, _ in crm.calls) == ["a", "b", "c"]
     assert len({key for _, key in crm.calls}) == 3
+
+
+def test_a_customer_that_the_crm_puts_off_is_sent_again(load, url, engine, crm):
+    recipe = load("recipes.export_customers")
+    seed(engine, recipe.customers, (1, "a", None), (2, "b", None))
+    crm.statuses.update(a=429)
+
+    assert run_backfill(recipe.ExportCustomers, url, resources={"crm": recipe.Crm(url=crm.url)}).done
+    assert [row.crm_id for row in rows(engine, recipe.customers)] == ["crm-a", "crm-b"]
+    assert (len(crm.calls), len(set(crm.calls))) == (3, 2)
+
+
+def test_invoices_are_copied_into_another_database(load, url, engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("WAREHOUSE_URL", f"sqlite:///{tmp_path / 'warehouse.db'}")
+    recipe = load("recipes.copy_invoices")
+    seed(engine, recipe.invoices, *((i, i * 10) for i in range(1, 8)))
+    assert run_backfill(recipe.CopyInvoices, url, batch_size=3, raise_on_error=False).in_doubt == 7
+
+    seed(recipe.warehouse(), recipe.invoices, (2, 0))
+    assert run_backfill(recipe.CopyInvoices, url, batch_size=3, fresh=True).done
+    assert rows(recipe.warehouse(), recipe.invoices) == rows(engine, recipe.invoices)
+    recipe.warehouse().dispose()
 
 
 def test_a_job_runs_among_a_projects_own_definitions(load, url, engine, crm, monkeypatch):

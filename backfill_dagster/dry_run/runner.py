@@ -11,12 +11,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from backfill_dagster.backfill import EffectBackfill, overrides
-from backfill_dagster.database import faults
+from backfill_dagster.database import faults, keys
 from backfill_dagster.database.dialects.base import Fault, Limits
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.database.statements import Statement
-from backfill_dagster.database.writing.session import batch_session, run_hook
+from backfill_dagster.database.writing.session import run_hook
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.dry_run.diffs import cut
 from backfill_dagster.dry_run.interception import unintercepted
@@ -24,7 +24,8 @@ from backfill_dagster.dry_run.remaining_work import RemainingWork
 from backfill_dagster.dry_run.report import Lane
 from backfill_dagster.dry_run.rollback_only import rollback_only
 from backfill_dagster.dry_run.side_effects import SideEffects
-from backfill_dagster.engine.batches.effects import Call
+from backfill_dagster.engine.batches.calls import Effect, Group, Tools, call_session
+from backfill_dagster.engine.batches.effects import keys_in, rows_in_bulk, rows_of
 from backfill_dagster.engine.batches.handlers import Handled
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
 from backfill_dagster.engine.batches.pipeline import handler_for
@@ -61,9 +62,12 @@ class DryRunner:
         )
         self.ledger: Ledger | None = None
         if isinstance(self.backfill, EffectBackfill):
-            run: Any = remaining.run or SimpleNamespace(id="dry run", **vars(target.scope))
+            run: Any = remaining.run or SimpleNamespace(
+                id="dry run", signature=self.collection.signature, **vars(target.scope)
+            )
             self.ledger = Ledger(run, self.backfill.ledger_scope)
         self.handler = handler_for(self.backfill, self.collection, claims=self)
+        self.seconds_in_calls, self.calls_use_session = 0.0, False
         self._repeats_before_run = False
         self._free_until = 0.0
 
@@ -99,31 +103,47 @@ class DryRunner:
             self._largest = outcome.rows, guard.statements
         return outcome
 
-    def carry_out(self, guard: StatementGuard, calls: list[Call]) -> Handled:
-        """Perform effects without claims. A savepoint stands in for the transaction that would settle one."""
+    def carry_out(self, guard: StatementGuard, tools: Tools, window: Window) -> Handled:
+        """Perform effects without claims, one call at a time."""
         assert self.ledger is not None
-        outcome = Outcome()
-        for call in calls:
-            savepoint = guard.connection.begin_nested()
-            try:
-                with batch_session(guard) as session:
-                    if (row := call.load(session)) is not None:
-                        call.perform(session, row, self.ledger.idempotency_key(call.identity), lambda _: None)
-                        guard.on_statement = None
-                        call.write_values()
-                        outcome.processed += 1
-                        outcome.changed += call.changed
-            except Exception as error:
-                if faults.classify(self.dialect, error) is not Fault.ROW:
-                    raise
-                try:
-                    savepoint.close()  # A failed flush has rolled it back already.
-                except Exception:
-                    raise WindowFailed(error) from None  # The error took the whole transaction with it.
-                outcome.failed[call.identity], guard.error = error, None
-            else:
-                savepoint.commit()
+        outcome, select, effects = Outcome(), rows_of(window), []
+        for identity, key in keys_in(guard.connection, window).items():
+            digest = keys.digest(identity)
+            effects.append(Effect(identity, key, 0, digest, self.ledger.new_claim(digest)))
+        size = rows_in_bulk(self.settings) if tools.in_bulk else 1
+        for start in range(0, len(effects), size):
+            group = Group(tools, select, effects[start : start + size])
+            self._perform(guard, group)
+            self.seconds_in_calls += group.seconds
+            self.calls_use_session |= group.used_session
+        for effect in effects:
+            outcome.processed += effect.state == "performed"
+            outcome.changed += effect.changed
+            if effect.error is not None:
+                outcome.failed[effect.identity] = effect.error
         return Handled(outcome)
+
+    def _perform(self, guard: StatementGuard, group: Group) -> None:
+        """A savepoint stands in for the transaction that would settle the call."""
+        savepoint = guard.connection.begin_nested()
+        try:
+            with call_session(guard) as session:
+                self.backfill.session = session
+                group.load(session)
+                group.perform(session, lambda _: None, lambda: True)
+                for effect, conflict in group.write_values(guard.connection, group.effects).items():
+                    effect.fail(conflict, "saving")
+        except Exception as error:
+            if faults.classify(self.dialect, error) is not Fault.ROW:
+                raise
+            try:
+                savepoint.close()  # A failed flush has rolled it back already.
+            except Exception:
+                raise WindowFailed(error) from None  # The error took the whole transaction with it.
+            group.fail(error)
+            guard.error = None
+        else:
+            savepoint.commit()
 
     @property
     def lane(self) -> Lane | None:

@@ -47,13 +47,13 @@ def find_sample_rows(runner: DryRunner) -> SampleRows:
                 with runner.database.reading(replace(runner.limits, lock=SECONDS)) as connection:
                     window = windows.after(connection, cursor, LEDGER_WINDOW if ledger else WANTED)
                     identities = list(dict.fromkeys(map(tuple, connection.execute(window.identities))))
-                    claimed = ledger.confirmed(connection, identities) if ledger else {}
+                    claimed = ledger.find(connection, identities) if ledger else {}
             except (TimeoutError, sa.exc.DBAPIError) as error:
                 if elapsed <= SECONDS and faults.classify(runner.dialect, error) not in faults.PASSING:
                     raise
                 runner.warn(f"The search for rows to try was cut off ({runner.target.describe(error)}).")
                 return found
-            due = [i for i in identities if i not in claimed or (retries_doubts and not claimed[i])]
+            due = [i for i in identities if i not in claimed or (retries_doubts and not claimed[i].confirmed)]
             found.in_ledger += len(identities) - len(due)
             if due and not found.rows:
                 found.stretches = [(cursor, last), *remaining.stretches[position + 1 :]]

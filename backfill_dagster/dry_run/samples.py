@@ -18,7 +18,7 @@ from backfill_dagster.dry_run.remaining_work import unwalked, within
 from backfill_dagster.dry_run.report import Sample
 from backfill_dagster.dry_run.runner import DryRunner
 from backfill_dagster.engine.batches.outcome import WindowFailed
-from backfill_dagster.errors import NotPerformed
+from backfill_dagster.errors import NotPerformed, RetryLater
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state import failures
 from backfill_dagster.status import counted
@@ -145,6 +145,10 @@ class Sampler:
         described = runner.describe(error)
         if fault is not Fault.ROW:
             runner.warn(f"A real run would stop with an error. {described}")
+        elif runner.ledger and isinstance(error, RetryLater):
+            return Sample(
+                key=key, outcome="blocked", error=f"A real run would wait and call again. {described}"
+            )
         else:
             self._failures.append((failures.label(identity), error))
             if runner.ledger and not isinstance(error, NotPerformed):

@@ -11,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from backfill_dagster.backfill import overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import STATE_LIMITS
 from backfill_dagster.database.dialects.base import Fault
@@ -29,7 +30,9 @@ from backfill_dagster.dry_run.report import Duration
 from backfill_dagster.dry_run.rollback_only import rollback_only
 from backfill_dagster.dry_run.runner import DryRunner
 from backfill_dagster.dry_run.sample_rows import SampleRows
-from backfill_dagster.engine.batches.effects import EffectHandler
+from backfill_dagster.engine.batches.call_rate import MARGIN
+from backfill_dagster.engine.batches.calls import GROUP_SECONDS, LARGEST_GROUP
+from backfill_dagster.engine.batches.effects import rows_in_bulk
 from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.engine.garbage_collection import rare_garbage_collection
 from backfill_dagster.policy.lock_budget import GAP_SHARE, HOLD_SECONDS, LockBudget
@@ -37,7 +40,8 @@ from backfill_dagster.policy.sizing import SMALLEST_TUNED, Sizer
 
 # What a dry run cannot issue, in units of one keyed statement.
 FENCE_STATEMENTS = 8  # opening and closing a batch
-LEDGER_STATEMENTS = 20  # claiming and confirming an effect, beyond what the dry run does
+LEDGER_STATEMENTS = 4  # claiming and confirming a call, beyond what the dry run does
+LEDGER_STATEMENTS_PER_ROW = 0.3  # of rows that are claimed together
 EFFECTS_PER_TRANSACTION = 10
 SCANS_PER_STRETCH = 3  # the horizon, the search for matches, and the batch's own read
 
@@ -55,8 +59,10 @@ class Timer:
     def __init__(self, runner: DryRunner, sample_rows: SampleRows, seconds: float) -> None:
         self._runner, self._sample_rows, self._seconds = runner, sample_rows, seconds
         self._timed: list[_Timed] = []
+        self._in_bulk = bool(runner.ledger) and overrides(runner.backfill, "perform_batch")
         self._sizer = Sizer(
-            runner.settings.batch_size, total=runner.remaining.count.rows * (not runner.dialect.single_writer)
+            rows_in_bulk(runner.settings) if self._in_bulk else runner.settings.batch_size,
+            total=runner.remaining.count.rows * (not runner.dialect.single_writer),
         )
         self._failed_batch = False
         self.tried = self.failed = 0
@@ -68,7 +74,10 @@ class Timer:
         self._measure_statements()
         self._deadline = time.monotonic() + self._seconds
         with rare_garbage_collection():
-            if runner.ledger:
+            runner.seconds_in_calls = 0
+            if self._in_bulk:
+                self._time_batches(0)
+            elif runner.ledger:
                 self._time_effects()
             else:
                 self._time_batches(sampled_seconds_per_row)
@@ -81,8 +90,8 @@ class Timer:
         per_batch = FENCE_STATEMENTS * self._statement + commit
         given, rows = runner.settings.batch_size, max(rows, 1)
         if runner.ledger:
-            per_row += LEDGER_STATEMENTS * self._statement + 2 * commit
-            size = given or max(SMALLEST_TUNED, int(EffectHandler.batch_seconds / per_row))
+            per_row, sizes = self._seconds_per_effect(per_row, rows), runner.handler.sizes(runner.settings)
+            size = sizes.fixed or max(SMALLEST_TUNED, int((sizes.seconds or 0) / per_row))
             work, batches, per_batch = rows * per_row, math.ceil(rows / size), 2 * per_batch
         else:
             size = given or self._sizer.size
@@ -98,6 +107,23 @@ class Timer:
             batch_size=min(size, rows),
             rows_timed=sum(batch.rows for batch in self._timed),
         )
+
+    def _seconds_per_effect(self, timed: float, rows: int) -> float:
+        """Calls overlap, but their claims are made one after another, and `rate_limit` bounds both."""
+        runner, settings = self._runner, self._runner.settings
+        calling = min(timed, runner.seconds_in_calls / max(self.tried, 1))
+        rows_per_call = min(rows, rows_in_bulk(settings)) if self._in_bulk else 1
+        own = timed - calling + (LEDGER_STATEMENTS * self._statement + 2 * self._commit) / rows_per_call
+        grouped = getattr(runner.backfill, "idempotent", False) and not (
+            settings.rate_limit or runner.calls_use_session
+        )
+        if self._in_bulk:
+            own += LEDGER_STATEMENTS_PER_ROW * self._statement
+        elif grouped:  # As many rows share a claim as are performed in half of `GROUP_SECONDS`.
+            shared = own / max(1, min(LARGEST_GROUP, GROUP_SECONDS / 2 / max(calling, 1e-6)))
+            own = shared + 2 * LEDGER_STATEMENTS_PER_ROW * self._statement
+        limited = MARGIN / settings.rate_limit / rows_per_call if settings.rate_limit else 0
+        return max(own, (own + calling) / settings.concurrency, limited)
 
     def _measure_statements(self) -> None:
         runner, identity = self._runner, self._runner.collection.identity

@@ -158,8 +158,9 @@ def _settle_rows(
     else:
         moved = failures.clear(connection, run.id, listed)
         moved += Counters(processed=len(listed) if verdict == "confirmed" else 0)
-    for identity in listed if verdict != "forgot" else ():
-        (ledger.confirm if verdict == "confirmed" else ledger.release)(connection, identity)
+    if verdict != "forgot":
+        claims = list(ledger.find(connection, listed).values())
+        (ledger.confirm if verdict == "confirmed" else ledger.release)(connection, claims)
     state.shards.adjust(run.id, moved)
     shown = ", ".join(map(failures.label, islice(rows, 10))) + (", …" if len(rows) > 10 else "")
     message = scrub(f"{actor} {verdict} {len(rows):,} row(s): {shown}.")

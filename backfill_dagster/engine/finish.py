@@ -62,7 +62,7 @@ def _complete(held: HeldShard) -> Stop | None:
     with target.transaction(HOOK_LIMITS) as state:
         run = state.runs.get(held.run.id)
         going_on = run.status is Status.RUNNING and not run.stop_request
-        if going_on and held.lease.note(state.connection, performing=None):  # This is the fence.
+        if going_on and held.lease.note(state.connection, in_flight=None):  # This is the fence.
             if overrides(backfill, "after_run"):
                 with session_on(backfill, target.database, state.connection, ddl=True) as session:
                     run_hook(session, backfill.after_run)
@@ -79,8 +79,8 @@ def _complete(held: HeldShard) -> Stop | None:
 def _clear_answered_doubts(state: StateTransaction, ledger_scope: str) -> None:
     """This run may have performed rows again that an earlier run still has in doubt."""
     for run, rows in state.failed_rows.choose(state.scope, (), in_doubt=True):
-        claims = Ledger(run, ledger_scope).confirmed(state.connection, list(rows))
-        if answered := [identity for identity, confirmed in claims.items() if confirmed]:
+        claims = Ledger(run, ledger_scope).find(state.connection, list(rows))
+        if answered := [identity for identity, claim in claims.items() if claim.confirmed]:
             moved = failures.clear(state.connection, run.id, answered) + Counters(skipped=len(answered))
             state.shards.adjust(run.id, moved)
 

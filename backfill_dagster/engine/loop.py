@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import closing
 
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.engine.batches.pipeline import PendingBatch, Pipeline
@@ -18,12 +19,15 @@ from backfill_dagster.status import Stop, StopCode
 
 
 class Loop:
+    """It is also the `Supervisor` of a batch of effects, which asks the same question between calls."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._pipeline = Pipeline(worker, self._after_row)
+        self._pipeline = Pipeline(worker, self)
         handler = self._pipeline.handler
         locks_rows = handler.holds_locks and not worker.database.dialect.single_writer
-        self._sizer = Sizer(worker.settings.batch_size, handler.first_size, worker.run.total * locks_rows)
+        self._sizes = handler.sizes(worker.settings)
+        self._sizer = Sizer(self._sizes.fixed, self._sizes.first, worker.run.total * locks_rows)
         self._pacer = Pacer(worker)
         self._progress = Progress(worker, self._pacer)
         self.stopping = Stopping(worker)
@@ -31,6 +35,10 @@ class Loop:
 
     def run(self) -> Stop | None:
         """Work until the pass is finished (None) or there is a reason to stop."""
+        with closing(self._pipeline):
+            return self._run()
+
+    def _run(self) -> Stop | None:
         recovery, rested = Recovery(self._worker, self._sizer), True
         while True:
             began = time.monotonic()
@@ -76,7 +84,7 @@ class Loop:
     def _after_batch(self, batch: PendingBatch, result: BatchResult) -> None:
         handler = self._pipeline.handler
         self._lock_budget.commit_took(result.commit_seconds)
-        time_load = result.seconds / (handler.batch_seconds or self._lock_budget.hold_seconds)
+        time_load = result.seconds / (self._sizes.seconds or self._lock_budget.hold_seconds)
         size = result.rows if result.ended_early else batch.size
         self._sizer.committed(size, result.rows, time_load, result.load)
         # Time spent waiting for a receiver or for a lock says nothing about the load on the database.
@@ -84,10 +92,24 @@ class Loop:
         if result.rows and handler.lanes:
             self._pacer.say_once(lane_sentence(handler.lanes.why_plain))
 
-    def _after_row(self, result: BatchResult) -> bool:
+    def settled(self, result: BatchResult) -> None:
         self._report(result, None)
+
+    def should_end_batch(self) -> bool:
         self._progress.report_if_due()
-        return self.stopping.reason() is not None
+        return self.stopping.reason() is not None or self._pacer.holds()
+
+    def wait(self, seconds: float, why: str | None) -> bool:
+        self._pacer.receiver_sentence = why
+        self._progress.report_if_due()
+        stop = self.stopping.wait(seconds, held=why is not None)
+        self._pacer.receiver_sentence = None
+        if stop:
+            self.stop(stop)
+        return stop is not None
+
+    def stop(self, stop: Stop) -> None:
+        self.stopping.tripped = self.stopping.tripped or stop
 
     def _report(self, result: BatchResult, database_seconds: float | None) -> None:
         self._pacer.committed(database_seconds, result.rows)

@@ -18,6 +18,7 @@ from backfill_dagster.settings import ThrottleSettings, checked
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.replica_lag import LagGauge, ReplicaUnreadable, current_gauge
 
+SHORTEST_BATCH = 0.25  # The throttle ends no batch sooner than after these seconds.
 REPEAT_AFTER = {"hold": 120.0, "first": 120.0, "soft": 60.0, "slow": 60.0}
 
 
@@ -64,6 +65,8 @@ class Pacer:
         self._state = "clear"
         self.reading = Reading()
         self.sentence: str | None = None  # why the run is not at full speed
+        self.receiver_sentence: str | None = None  # why calls are waiting
+        self._asked_at = time.monotonic()
 
     def committed(self, seconds: float | None, rows: int) -> None:
         self._gauge.committed(self._worker.lease.sequence)
@@ -72,6 +75,7 @@ class Pacer:
 
     def next(self, size: int) -> Pace:
         moment, reading = time.monotonic(), self.reading
+        self._asked_at = moment
         healthy = (
             not (reading.problem or reading.awaiting_first) and (reading.lag or 0) < self._settings.lag_soft
         )
@@ -85,6 +89,12 @@ class Pacer:
             self.sentence = None if pace.state == "clear" else pace.sentence
             self._announce(pace)
         return pace
+
+    def holds(self) -> bool:
+        """Whether a long batch should end, so that the loop can obey the throttle."""
+        if time.monotonic() - self._asked_at < max(self._settings.poll_ms / 1000, SHORTEST_BATCH):
+            return False
+        return self.next(self._settings.min_batch_size).state != "clear"
 
     def say_once(self, sentence: str) -> None:
         """Record a note once for the run, however many workers and launches notice the same thing."""

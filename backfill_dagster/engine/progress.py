@@ -47,7 +47,7 @@ class Progress:
             target.announce(self._event(EventKind.BATCH, f"Committed {rows:,} rows.", data))
 
     def report_if_due(self) -> None:
-        moment, throttle = time.monotonic(), self._pacer.sentence
+        moment, throttle = time.monotonic(), self._pacer.sentence or self._pacer.receiver_sentence
         if moment < self._due and bool(throttle) == bool(self._throttle):
             return
         worker, latest = self._worker, self._rows / max(moment - self._since, 1e-3)

@@ -20,7 +20,7 @@ class Stopping:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._settings = worker, worker.settings
         self._breaker = Breaker(self._settings.breaker_ratio, self._settings.breaker_min_rows)
-        self.tripped: Stop | None = None  # The circuit breaker sets this.
+        self.tripped: Stop | None = None  # A reason that was met in the middle of a batch.
         self._started = self._asked_at = time.monotonic()
         self._batches = self.rows = 0  # This worker has committed so many.
 

@@ -18,9 +18,10 @@ from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.privacy import scrub
+from backfill_dagster.state.bulk import chunks
 from backfill_dagster.state.connection import Condition, StateConnection, in_scope
 from backfill_dagster.state.counters import Counters
-from backfill_dagster.state.failures import chunks, label
+from backfill_dagster.state.failures import label
 from backfill_dagster.state.runs import IS_LATEST, Run, Runs
 from backfill_dagster.state.shards import Shards
 from backfill_dagster.state.tables import failures, runs, shards
@@ -144,8 +145,8 @@ class FailedRows:
             repeats = sa.exists().where(runs.c.id == failures.c.run_id, _doubted_by_another(later=False))
             conditions.append(~repeats)
         # A row whose effect a live worker is performing right now is not in doubt yet.
-        if under_way := [shard.performing for shard in self._shards.live(scope) if shard.performing]:
-            conditions.append(failures.c.key_digest.not_in(under_way))
+        if workers := [shard.worker for shard in self._shards.live(scope) if shard.in_flight]:
+            conditions.append(sa.func.coalesce(failures.c.claimed_by, "").not_in(workers))
         return sa.and_(*conditions)
 
     def _released(self) -> Condition:

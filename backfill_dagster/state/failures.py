@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,16 @@ import sqlalchemy as sa
 from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.privacy import scrub
+from backfill_dagster.state.bulk import chunks, insert_many, with_digests
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.tables import failures
+
+CLAIMED = "The worker stopped after claiming this row and before confirming it."
+Entry = sa.Row[Any]
+
+_OF_RUN = failures.c.run_id == sa.bindparam("run")
+_SELECT, _DELETE = sa.select(failures).where(_OF_RUN), failures.delete().where(_OF_RUN)
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ def record(
     if not failed:
         return Counters()
     identities = [failure.identity for failure in failed]
-    earlier = _entries(connection, run_id, identities)
+    earlier = entries(connection, run_id, identities)
     replaced = clear(connection, run_id, list(earlier))
     rows = [
         {
@@ -75,22 +82,44 @@ def clear(connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]
 def attempts_of(
     connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]
 ) -> dict[KeyValue, int]:
-    return {identity: entry.attempts for identity, entry in _entries(connection, run_id, identities).items()}
+    return {identity: entry.attempts for identity, entry in entries(connection, run_id, identities).items()}
 
 
-def _entries(
-    connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]
-) -> dict[KeyValue, sa.Row[Any]]:
+def entries(connection: sa.Connection, run_id: str, identities: Sequence[KeyValue]) -> dict[KeyValue, Entry]:
     by_digest = {keys.digest(identity): identity for identity in identities}
-    select = sa.select(failures.c.key_digest, failures.c.attempts, failures.c.released)
-    return {
-        by_digest[entry.key_digest]: entry
-        for chunk in chunks(list(by_digest))
-        for entry in connection.execute(
-            select.where(failures.c.run_id == run_id, failures.c.key_digest.in_(chunk))
-        )
+    results = with_digests(connection, _SELECT, failures, list(by_digest), run=run_id)
+    return {by_digest[entry.key_digest]: entry for result in results for entry in result}
+
+
+def list_claimed(
+    connection: sa.Connection, run_id: str, worker: str, rows: Mapping[str, tuple[KeyValue, Entry | None]]
+) -> Counters:
+    """List rows as in doubt until `worker` settles them. Each comes by its digest, with its entry so far."""
+    earlier = [entry for _, entry in rows.values() if entry]
+    with_digests(connection, _DELETE, failures, [entry.key_digest for entry in earlier], run=run_id)
+    shared = {"run_id": run_id, "in_doubt": True, "error": CLAIMED, "trace": "", "claimed_by": worker}
+    columns: dict[str, list[Any]] = {
+        "key_digest": list(rows),
+        "row_key": [keys.encode(identity) for identity, _ in rows.values()],
+        "label": [label(identity) for identity, _ in rows.values()],
+        "attempts": [entry.attempts + 1 if entry else 1 for _, entry in rows.values()],
+        "released": [entry.released if entry else None for _, entry in rows.values()],
     }
+    insert_many(connection, failures, shared | {"failed_at": now()}, columns)
+    doubts = sum(entry.in_doubt for entry in earlier)
+    return Counters(failed=doubts - len(earlier), in_doubt=len(rows) - doubts)
 
 
-def chunks(values: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (values[start : start + 1_000] for start in range(0, len(values), 1_000))
+def drop_claimed(
+    connection: sa.Connection, run_id: str, digests: Sequence[str], restoring: Sequence[Entry] = ()
+) -> Counters:
+    """Undo `list_claimed`, and put back these of the entries that it replaced."""
+    results = with_digests(connection, _DELETE, failures, digests, run=run_id)
+    if restoring:
+        connection.execute(failures.insert(), [entry._asdict() for entry in restoring])
+    doubts = sum(entry.in_doubt for entry in restoring)
+    return Counters(failed=len(restoring) - doubts, in_doubt=doubts - sum(r.rowcount for r in results))
+
+
+def is_claimed(connection: sa.Connection, run_id: str, worker: str, identity: KeyValue) -> bool:
+    return any(entry.claimed_by == worker for entry in entries(connection, run_id, [identity]).values())

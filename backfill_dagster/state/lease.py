@@ -33,10 +33,11 @@ class Checkpoint:
     cursor: KeyValue | None
     finished: bool
     sequence: int
-    performing: str | None
+    in_flight: int
     stop_requested: bool
     batch_open: bool
     pass_handled: int | None
+    calls_held_until: float | None
 
 
 class Lease:
@@ -46,13 +47,16 @@ class Lease:
         self.sequence: int = shard.sequence + 1  # This numbers the worker's latest commit.
         self._row = sa.and_(shards.c.run_id == self.run_id, shards.c.shard == self.shard)
         self._ours = sa.and_(self._row, shards.c.epoch == shard.epoch + 1)
-        request = sa.select(runs.c.request_code).where(runs.c.id == self.run_id).scalar_subquery()
+        of_run = [
+            sa.select(column).where(runs.c.id == self.run_id).scalar_subquery()
+            for column in runs.c["request_code", "calls_held_until"]
+        ]
         self._state = shards.c[
-            "cursor_key", "finished", "sequence", "performing", "batch_open", "pass_handled"
+            "cursor_key", "finished", "sequence", "in_flight", "batch_open", "pass_handled"
         ]
         self._open = shards.update().where(self._ours).values(sequence=shards.c.sequence + 1)
-        self._read = sa.select(*self._state, request).where(self._ours)
-        self._open_and_read = self._open.returning(*self._state, request)
+        self._read = sa.select(*self._state, *of_run).where(self._ours)
+        self._open_and_read = self._open.returning(*self._state, *of_run)
         self._close = (
             shards.update()
             .where(self._ours, shards.c.sequence == sa.bindparam("opened"))
@@ -64,7 +68,7 @@ class Lease:
         """Take a shard that no worker holds, and count the attempt. The caller holds the scope's lock."""
         lease = cls(shard, worker)
         taken = {"epoch": shard.epoch + 1, "sequence": shards.c.sequence + 1, "attempts": shard.attempts + 1}
-        holder = {"worker": worker, "worker_name": worker_name, "performing": None}
+        holder = {"worker": worker, "worker_name": worker_name, "in_flight": None}
         connection.execute(shards.update().where(lease._row).values(**taken, **holder))
         return lease
 
@@ -77,9 +81,11 @@ class Lease:
             row = connection.execute(self._read).first()
         if row is None:
             raise LeaseLost
-        cursor, finished, sequence, performing, batch_open, handled, request = row
+        cursor, finished, sequence, in_flight, batch_open, handled, request, held = row
         cursor = cursor and keys.decode(cursor)
-        return Checkpoint(cursor, finished, sequence, performing, bool(request), bool(batch_open), handled)
+        return Checkpoint(
+            cursor, finished, sequence, in_flight or 0, bool(request), bool(batch_open), handled, held
+        )
 
     def close(
         self, connection: sa.Connection, opened: Checkpoint, counters: Counters, **columns: Any

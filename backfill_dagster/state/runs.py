@@ -54,6 +54,8 @@ class Run:
     started_at: datetime
     touched_at: datetime
     finished_at: datetime | None
+    next_call_at: float | None
+    calls_held_until: float | None
 
     @property
     def scope(self) -> Scope:

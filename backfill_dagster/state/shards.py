@@ -20,7 +20,7 @@ UNHELD = dict.fromkeys(
     [
         "worker",
         "worker_name",
-        "performing",
+        "in_flight",
         "rows_per_second",
         "lag_seconds",
         "throttle",
@@ -44,7 +44,7 @@ class Shard:
     worker: str | None
     worker_name: str | None
     attempts: int
-    performing: str | None
+    in_flight: int | None
     counters: Counters
     rows_per_second: float | None
     lag_seconds: float | None
@@ -111,6 +111,7 @@ class Shards:
 
     def _shard(self, row: sa.Row[Any]) -> Shard:
         columns = row._asdict()
+        del columns["performing"]
         counters = Counters(**{name: columns.pop(name) for name in vars(Counters())})
         alive = heartbeat.is_alive(self._state.database, row.worker, columns.pop("seconds_left"))
         return Shard(**columns, counters=counters, alive=alive)

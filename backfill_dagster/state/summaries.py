@@ -61,13 +61,13 @@ class Summaries:
 
 def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
     live = [shard for shard in parts if shard.alive]
-    being_performed = Counters(in_doubt=-sum(shard.performing is not None for shard in live))
+    being_performed = Counters(in_doubt=-sum(shard.in_flight or 0 for shard in live))
     counters = sum((shard.counters for shard in parts), being_performed)
     status, stop = _status(run, parts, live)
     handled, rate = counters.tried + counters.skipped, sum(shard.rows_per_second or 0 for shard in live)
     total, in_pass = run.total, next((shard for shard in live if shard.pass_total), None)
     if in_pass:
-        handled, total = (in_pass.pass_handled or 0) - bool(in_pass.performing), in_pass.pass_total or 0
+        handled, total = (in_pass.pass_handled or 0) - (in_pass.in_flight or 0), in_pass.pass_total or 0
     percent = (
         100.0 if status is Status.COMPLETED and not in_pass else min(99.9, 100 * handled / max(total, 1))
     )

@@ -52,6 +52,8 @@ runs = sa.Table(
     sa.Column("started_at", Moment, nullable=False),
     sa.Column("touched_at", Moment, nullable=False),
     sa.Column("finished_at", Moment),
+    sa.Column("next_call_at", sa.Double, info={"since": 2}),  # seconds, by the server's clock
+    sa.Column("calls_held_until", sa.Double, info={"since": 2}),
     sa.UniqueConstraint("name", "tenant", "number", name="backfill_runs_number"),
     sa.Index("backfill_runs_status", "status"),
     **TABLE_OPTIONS,
@@ -100,7 +102,7 @@ shards = sa.Table(
     sa.Column("worker", sa.String(16)),
     sa.Column("worker_name", LongText),
     sa.Column("attempts", sa.Integer, nullable=False),
-    sa.Column("performing", sa.String(32)),  # the row whose effect is under way
+    sa.Column("performing", sa.String(32)),  # only version 1 uses it
     sa.Column("batches", sa.BigInteger, nullable=False),
     sa.Column("processed", sa.BigInteger, nullable=False),
     sa.Column("changed", sa.BigInteger, nullable=False),
@@ -113,6 +115,7 @@ shards = sa.Table(
     sa.Column("batch_open", sa.Boolean, info={"since": 2}),  # effects have yet to commit `after_batch`
     sa.Column("pass_total", sa.BigInteger, info={"since": 2}),  # the rows of a pass other than the walk
     sa.Column("pass_handled", sa.BigInteger, info={"since": 2}),
+    sa.Column("in_flight", sa.Integer, info={"since": 2}),  # rows that its worker has claimed and not settled
     **TABLE_OPTIONS,
 )
 
@@ -138,6 +141,7 @@ failures = sa.Table(
     sa.Column("attempts", sa.Integer, nullable=False),
     sa.Column("failed_at", Moment, nullable=False),
     sa.Column("released", sa.Boolean, info={"since": 2}),  # stays listed even if its run is abandoned
+    sa.Column("claimed_by", sa.String(16), info={"since": 2}),  # the worker that has yet to settle it
     sa.Index("backfill_failures_listing", "run_id", "in_doubt", "failed_at"),
     **TABLE_OPTIONS,
 )

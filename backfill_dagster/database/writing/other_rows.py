@@ -72,10 +72,10 @@ class OtherRows:
         for mapper, states in unchecked.items():
             if _loads_only_itself(mapper):
                 self._changed_mappers.add(mapper)
-            loaded = {identity: _as_loaded(session, state) for identity, state in states.items()}
+            loaded = {identity: as_loaded(session, state) for identity, state in states.items()}
             names = sorted(set().union(*loaded.values()))
             stored = self._lock(session.guard.connection, mapper, list(states), names)
-            if stale := {key for key in stored.keys() & loaded.keys() if _differ(loaded[key], stored[key])}:
+            if stale := {key for key in stored.keys() & loaded.keys() if differ(loaded[key], stored[key])}:
                 self._contended.setdefault(mapper, set()).update(stale)
                 self._restarts += 1
                 if self._restarts > MOST_RESTARTS:
@@ -112,7 +112,7 @@ def identity_parameters(identities: Sequence[Any]) -> dict[str, Any]:
     return {"backfill_firsts": [identity[0] for identity in identities], "backfill_keys": identities}
 
 
-def _as_loaded(session: BatchSession, state: compat.State) -> dict[str, Any]:
+def as_loaded(session: BatchSession, state: compat.State) -> dict[str, Any]:
     """The column values that the user's code can have read from the object."""
     old_values, values = compat.old_values(state), {}
     for name, column in state.mapper.columns.items():
@@ -125,7 +125,7 @@ def _as_loaded(session: BatchSession, state: compat.State) -> dict[str, Any]:
     return values
 
 
-def _differ(loaded: dict[str, Any], stored: dict[str, Any]) -> bool:
+def differ(loaded: dict[str, Any], stored: dict[str, Any]) -> bool:
     return any(
         (value == stored[name]) is not True and fingerprint(value) != fingerprint(stored[name])
         for name, value in loaded.items()

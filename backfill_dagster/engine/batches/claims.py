@@ -1,183 +1,195 @@
 """Makes each effect happen at most once: commit a claim, perform holding no lock, then settle.
 
-The claim also moves the pass and lists the row as in doubt, so a kill leaves nothing to repair.
+A claim also lists the row as in doubt and moves the pass, so a kill leaves nothing to repair. A row whose
+call is put off gets its claim undone, and the pass moves back to just before it. Rows beyond it that were
+settled meanwhile are in the ledger or on the run's list, so a later batch knows to pass over them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
-from backfill_dagster.database import faults, keys
-from backfill_dagster.database.connect import end_read, roll_back
-from backfill_dagster.database.dialects.base import Fault
-from backfill_dagster.database.faults import BatchTimeout
+import sqlalchemy as sa
+
+from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.writing.session import BatchSession, batch_session
-from backfill_dagster.database.writing.statement_guard import StatementGuard
-from backfill_dagster.engine.batches.effects import Call
-from backfill_dagster.engine.batches.handlers import Handled
-from backfill_dagster.engine.batches.outcome import Outcome
+from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.engine.batches.calls import Effect, Group
+from backfill_dagster.engine.batches.effects import keys_in
 from backfill_dagster.engine.batches.worker import BatchResult, Worker
-from backfill_dagster.engine.transient_errors import retry_transient
-from backfill_dagster.errors import NotPerformed
 from backfill_dagster.state import failures
 from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.failures import Failure
-from backfill_dagster.state.lease import Checkpoint, LeaseLost
+from backfill_dagster.state.lease import Checkpoint
 from backfill_dagster.state.ledger import Ledger
 
-CLAIMED = "The worker stopped after claiming this row and before confirming it."
 EARLIER_DOUBT = "An earlier run left this row in doubt."
 UNSAVED = "The effect was performed, but its changes were not saved: "
 
 
-class LedgerClaims:
-    def __init__(
-        self,
-        worker: Worker,
-        batch_fence: Callable[[], Checkpoint],
-        between_transactions: Callable[[], AbstractContextManager[None]],
-        after_row: Callable[[BatchResult], bool],
-    ) -> None:
-        """The pipeline lends its batch's checkpoint, and a way to step out of the batch's transaction."""
-        self._worker, self._connection, self._limits = worker, worker.connection, worker.waiting_limits
-        self._batch_fence, self._between_transactions = batch_fence, between_transactions
-        self._after_row = after_row
-        self._ledger = Ledger(worker.run, getattr(worker.backfill, "ledger_scope", ""))
-        self._idempotent = getattr(worker.backfill, "idempotent", False)
+@dataclass
+class Step:
+    """One transaction, which settles some rows and claims others. It is tried until it commits."""
+
+    group: Group | None = None
+    settling: Sequence[Effect] = ()
+    claiming: Sequence[Effect] = ()  # The first of the rows that are due.
+    # These are what the latest try came to.
+    may_have_committed: bool = False
+    claimed: bool = False
+    position: int = 0
+    conflicts: dict[Effect, Exception] = field(default_factory=dict)
+    skipped: int = 0
+
+
+class WindowClaims:
+    def __init__(self, worker: Worker, ledger: Ledger, window: Window, cursor: KeyValue | None) -> None:
+        self._worker, self._ledger, self._run_id = worker, ledger, worker.run.id
+        found = keys_in(worker.connection, window)
+        self.identities, self._keys = list(found), [cursor or (), *found.values()]
+        self._retrying = bool(window.retried)
+        self._position = self._passed_to = 0  # The pass stands before this row.
+        self._passed: dict[int, bool] = {}  # Whether an earlier run's claim is confirmed, by position.
+        self.due: deque[Effect] = deque()
+        claims = ledger.find(worker.connection, self.identities)
+        entries = failures.entries(worker.connection, self._run_id, self.identities)
+        idempotent = getattr(worker.backfill, "idempotent", False)
+        for position, (identity, key) in enumerate(found.items()):
+            claim, entry = claims.get(identity), entries.get(identity)
+            if not self._retrying and (entry or (claim and claim.run_id == self._run_id)):
+                continue  # This run has counted it.
+            if claim and (claim.confirmed or not idempotent):
+                self._passed[position] = claim.confirmed
+            else:
+                digest = keys.digest(identity)
+                own = claim or ledger.new_claim(digest)
+                self.due.append(Effect(identity, key, position, digest, own, claim is not None, entry))
 
     @property
-    def batch_open(self) -> bool:
-        return self._batch_fence().batch_open
+    def rows_left_to_pass(self) -> bool:
+        return not self.due and self._position < len(self.identities)
 
-    def carry_out(self, guard: StatementGuard, calls: list[Call]) -> Handled:
-        identities = [call.identity for call in calls]
-        claimed = self._ledger.confirmed(guard.connection, identities)
-        passed: dict[KeyValue, bool] = {}  # Rows that need no call, which the next commit records.
-        settled, ending = 0, False
-        with self._between_transactions():
-            for call in calls:
-                call.claimed_before = call.identity in claimed
-                if call.claimed_before and (claimed[call.identity] or not self._idempotent):
-                    passed[call.identity] = claimed[call.identity]
-                    continue
-                if ending or not retry_transient(self._worker.database, partial(self._claim, call, passed)):
-                    break
-                result = self._perform(call)
-                result.counters += Counters(skipped=sum(passed.values()))
-                settled, passed, ending = settled + len(passed) + 1, {}, self._after_row(result)
-            if passed and settled + len(passed) == len(calls):
-                with self._worker.fenced(self._limits) as opened:
-                    self._worker.advance(opened, self._pass_over(passed), calls[-1].key, len(passed))
-                self._after_row(BatchResult(Counters(skipped=sum(passed.values())), rows=len(passed)))
-                settled = len(calls)
-        # The checkpoint leaves these rows' entries alone, and drops those of retried rows that are gone.
-        return Handled(Outcome(unreached=set(identities)), whole=settled == len(calls), settled=settled)
+    @property
+    def rows_behind(self) -> int:
+        return self._position
 
-    def _pass_over(self, passed: dict[KeyValue, bool]) -> Counters:
-        """Count rows that are in the ledger already. One that is in doubt there is in doubt here too."""
-        run_id = self._worker.run.id
-        confirmed = [identity for identity in passed if passed[identity]]
-        doubts = [
-            Failure(identity, EARLIER_DOUBT, in_doubt=True) for identity in passed if not passed[identity]
-        ]
-        counters = Counters(skipped=len(confirmed)) + failures.clear(self._connection, run_id, confirmed)
-        return counters + failures.record(self._connection, run_id, doubts)
+    def take(self, step: Step, may_claim: Callable[[Checkpoint], bool]) -> None:
+        """Try the step. Afterwards, call `committed`."""
+        worker, connection = self._worker, self._worker.connection
+        with worker.transaction(worker.waiting_limits):
+            if step.may_have_committed and self._did_commit(step):
+                return
+            step.may_have_committed = False
+            # Every transaction locks the application's rows before the shard, so none deadlocks with a call.
+            conflicts = step.group.write_values(connection, step.settling) if step.group else {}
+            opened = worker.lease.open(connection)
+            step.claimed = bool(step.claiming) and may_claim(opened)
+            step.conflicts, step.position, step.skipped = conflicts, self._position, 0
+            if step.settling or step.claimed or not step.claiming:
+                self._write(step, opened)
+                step.may_have_committed = True
 
-    def _claim(self, call: Call, passed: dict[KeyValue, bool]) -> bool:
-        """False if a stop has been requested."""
-        worker, digest = self._worker, keys.digest(call.identity)
-        with worker.fenced(self._limits) as opened:
-            if opened.performing == digest:  # An earlier try committed, and its answer was lost.
-                return True
-            if opened.stop_requested:
-                return False
-            if not call.claimed_before:
-                self._ledger.claim(self._connection, call.identity)
-            doubt = Failure(call.identity, CLAIMED, in_doubt=True)
-            counters = self._pass_over(passed) + failures.record(self._connection, worker.run.id, [doubt])
-            worker.advance(opened, counters, call.key, len(passed) + 1, performing=digest)
-        return True
-
-    def _perform(self, call: Call) -> BatchResult:
-        worker = self._worker
-        try:
-            with batch_session(worker.guard) as session:
-                return self._perform_in(session, call)
-        except LeaseLost:
-            raise
-        except (Exception, BatchTimeout) as error:
-            nothing_left = call.stage == "loading" or isinstance(error, NotPerformed)
-            failure = worker.failure(call.identity, error, in_doubt=call.claimed_before or not nothing_left)
-            if call.stage == "saving":
-                failure = replace(failure, error=UNSAVED + failure.error)
-            result = self._settle_apart(call, Counters(), failure)
-            if (
-                isinstance(error, BatchTimeout)
-                or faults.classify(worker.database.dialect, error) is Fault.BUG
-            ):
-                self._after_row(result)
-                raise error from None
-            return result
-
-    def _perform_in(self, session: BatchSession, call: Call) -> BatchResult:
-        worker, fence = self._worker, []
-
-        def begin(write: bool) -> None:
-            worker.database.dialect.begin(self._connection, self._limits, write=write)
-            if write:  # Reads need no fence.
-                worker.guard.in_transaction = True
-                fence.append(worker.lease.open(self._connection))
-
-        row = retry_transient(worker.database, partial(self._load, session, call))
-        if row is None:  # It stopped matching while it was being claimed.
-            return self._settle_apart(call, Counters(), None)
-        with worker.watchdog.timing():
-            call.perform(session, row, self._ledger.idempotency_key(call.identity), begin)
-        done = Counters(processed=1, changed=int(call.changed))
-        if not fence:
-            return self._settle_apart(call, done, None)
-        result = self._settle(fence[0], call, done, None)
-        self._connection.commit()
+    def committed(self, step: Step) -> BatchResult:
+        for effect, conflict in step.conflicts.items():
+            effect.fail(conflict, "saving")
+        for _ in step.claiming if step.claimed else ():
+            self.due.popleft().error = None
+        if put_off := [effect for effect in step.settling if effect.state == "due"]:
+            self.due = deque(sorted([*put_off, *self.due], key=attrgetter("position")))
+        self._position, self._passed_to = step.position, self._passed_by(step.position)
+        result = self.result_of(step.settling)
+        result.counters.skipped = max(0, step.skipped)
+        result.rows += result.counters.skipped
         return result
 
-    def _load(self, session: BatchSession, call: Call) -> Any:
-        self._worker.guard.reset(in_transaction=False)
-        try:
-            self._worker.database.dialect.begin(self._connection, self._limits, write=False)
-            row = call.load(session)
-            end_read(self._connection)  # Not even a read lock is held during the call.
-        except Exception:
-            session.discard()
-            roll_back(self._connection)
-            raise
-        return row
+    def result_of(self, effects: Sequence[Effect]) -> BatchResult:
+        done = [effect for effect in effects if effect.state == "performed"]
+        failed = [self._failure(effect) for effect in effects if effect.state == "failed"]
+        counters = Counters(processed=len(done), changed=sum(effect.changed for effect in done))
+        return BatchResult(counters, failed, rows=len(done) + len(failed))
 
-    def _settle_apart(self, call: Call, done: Counters, failure: Failure | None) -> BatchResult:
-        """Settle in a new transaction, which can be tried again on a new connection."""
+    def confirm_in(self, connection: sa.Connection, effects: Sequence[Effect]) -> int:
+        """Confirm calls in their own transaction, from any thread. Returns the number of its commit."""
+        opened = self._worker.lease.open(connection)
+        counters = self._settle(connection, effects)
+        self._worker.lease.close(connection, opened, counters, in_flight=opened.in_flight - len(effects))
+        return opened.sequence
 
-        def settle() -> BatchResult:
-            with self._worker.fenced(self._limits) as opened:
-                if opened.performing is None:  # An earlier try committed, and its answer was lost.
-                    return BatchResult(done, [failure] if failure else [], rows=1)
-                if done.processed:
-                    call.write_values()
-                return self._settle(opened, call, done, failure)
+    def is_claimed(self, connection: sa.Connection, effect: Effect) -> bool:
+        """The fence comes first, since it waits for a commit that the server may still be making."""
+        self._worker.lease.open(connection)
+        return failures.is_claimed(connection, self._run_id, self._worker.lease.worker, effect.identity)
 
-        roll_back(self._connection)
-        return retry_transient(self._worker.database, settle)
+    def _did_commit(self, step: Step) -> bool:
+        """Whether an earlier try committed, and only its answer was lost."""
+        if step.settling:
+            return not self.is_claimed(self._worker.connection, step.settling[0])
+        return self.is_claimed(self._worker.connection, step.claiming[0])
 
-    def _settle(self, opened: Checkpoint, call: Call, done: Counters, failure: Failure | None) -> BatchResult:
-        connection, run_id, failed = self._connection, self._worker.run.id, [failure] if failure else []
-        if done.processed:
-            self._ledger.confirm(connection, call.identity)
-        elif not (call.claimed_before or (failure and failure.in_doubt)):
-            self._ledger.release(connection, call.identity)
-        counters = done + failures.clear(connection, run_id, [] if failure else [call.identity])
-        counters += failures.record(connection, run_id, failed, new_attempt=False)
-        self._worker.close(opened, counters, performing=None)
-        return BatchResult(done, failed, rows=done.processed + len(failed))
+    def _write(self, step: Step, opened: Checkpoint) -> None:
+        worker, connection = self._worker, self._worker.connection
+        settling = [replace(effect) if effect in step.conflicts else effect for effect in step.settling]
+        for copy, effect in zip(settling, step.settling, strict=True) if step.conflicts else ():
+            if effect in step.conflicts:  # The conflict may be gone if the step is tried again.
+                copy.fail(step.conflicts[effect], "saving")
+        claiming = step.claiming if step.claimed else ()
+        counters = self._settle(connection, settling)
+        if claiming:
+            self._ledger.claim(connection, [effect.claim for effect in claiming if not effect.claimed_before])
+            rows = {effect.digest: (effect.identity, effect.entry) for effect in claiming}
+            counters += failures.list_claimed(connection, self._run_id, worker.lease.worker, rows)
+        put_off = [effect.position for effect in settling if effect.state == "due"]
+        next_due = self.due[len(claiming)].position if len(self.due) > len(claiming) else len(self.identities)
+        step.position = min([next_due, *put_off])
+        passed, rows_passed = self._pass_over(self._passed_by(step.position))
+        step.skipped = passed.skipped
+        worker.advance(
+            opened,
+            counters + passed,
+            self._keys[step.position] if step.position != self._position else None,
+            len(claiming) - len(put_off) + rows_passed,
+            in_flight=opened.in_flight + len(claiming) - len(settling),
+        )
+
+    def _settle(self, connection: sa.Connection, effects: Sequence[Effect]) -> Counters:
+        if not effects:
+            return Counters()
+        result = self.result_of(effects)
+        self._ledger.confirm(connection, [effect.claim for effect in effects if effect.state == "performed"])
+        unsent = [
+            e for e in effects if e.state in {"due", "gone"} or (e.state == "failed" and not e.in_doubt)
+        ]
+        self._ledger.release(connection, [effect.claim for effect in unsent if not effect.claimed_before])
+        digests = [effect.digest for effect in effects if effect.state != "failed"]
+        earlier = [effect.entry for effect in unsent if effect.state == "due" and effect.entry]
+        counters = result.counters + failures.drop_claimed(connection, self._run_id, digests, earlier)
+        if result.failed:
+            counters += failures.record(connection, self._run_id, result.failed, new_attempt=False)
+        return counters
+
+    def _passed_by(self, position: int) -> int:
+        """A retry takes the rows that it passes off its list, so it never meets them again."""
+        return max(position, self._passed_to) if self._retrying else position
+
+    def _pass_over(self, end: int) -> tuple[Counters, int]:
+        """Count rows that are in the ledger already. One that is in doubt there is in doubt here too."""
+        start, connection = self._passed_to, self._worker.connection
+        between = [at for at in range(min(start, end), max(start, end)) if at in self._passed]
+        confirmed = [self.identities[at] for at in between if self._passed[at]]
+        if end <= start or not between:
+            return Counters(skipped=-len(confirmed)), 0
+        doubts = [
+            Failure(self.identities[at], EARLIER_DOUBT, in_doubt=True)
+            for at in between
+            if not self._passed[at]
+        ]
+        counters = Counters(skipped=len(confirmed)) + failures.record(connection, self._run_id, doubts)
+        return counters + failures.clear(connection, self._run_id, confirmed * self._retrying), len(between)
+
+    def _failure(self, effect: Effect) -> Failure:
+        assert effect.error is not None
+        failure = self._worker.failure(effect.identity, effect.error, in_doubt=effect.in_doubt)
+        return replace(failure, error=UNSAVED + failure.error) if effect.stage == "saving" else failure

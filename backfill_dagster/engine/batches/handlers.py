@@ -15,6 +15,7 @@ from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.batches.outcome import Outcome
 from backfill_dagster.engine.batches.rows import RowHandler
 from backfill_dagster.engine.batches.sql import SqlHandler
+from backfill_dagster.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,17 @@ class Handled:
     settled: int = 0  # Rows that it has committed one by one, and that `outcome` does not count.
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """The rows of a batch."""
+
+    fixed: int | None
+    first: int | None = None  # Where the size is tuned.
+    seconds: float | None = None  # What a batch should take, if not the lock budget.
+
+
 class Handler(ABC):
     holds_locks: ClassVar[bool] = True  # The window's rows stay locked while the user's code runs.
-    first_size: ClassVar[int | None] = None
-    batch_seconds: ClassVar[float | None] = None  # What a batch should take, if not the lock budget.
 
     def __init__(self, backfill: Backfill, collection: Collection) -> None:
         self._backfill, self._collection = backfill, collection
@@ -37,6 +45,9 @@ class Handler(ABC):
     @abstractmethod
     def run(self, guard: StatementGuard, window: Window, seconds: float) -> Handled:
         """Work on the window in the guard's transaction. It may end early, once `seconds` have passed."""
+
+    def sizes(self, settings: Settings) -> Sizes:
+        return Sizes(settings.batch_size)
 
     @property
     def lanes(self) -> RowHandler | None:

@@ -32,7 +32,10 @@ class Pass(ABC):
     def checkpoint(
         self, opened: Checkpoint, key: KeyValue | None, rows: int, *, last: bool
     ) -> dict[str, Any]:
-        """The shard's columns once `rows` more rows, up to `key`, are behind the pass."""
+        """The shard's columns once `rows` more rows, up to `key`, are behind the pass.
+
+        Effects move it back when a call is put off: `rows` is then negative, and the key `()` is the start.
+        """
 
     def is_finished(self, opened: Checkpoint) -> bool:
         """Whether the checkpoint shows, without a search for a window, that nothing is left."""
@@ -56,7 +59,7 @@ class Walk(Pass):
     def checkpoint(
         self, opened: Checkpoint, key: KeyValue | None, rows: int, *, last: bool
     ) -> dict[str, Any]:
-        return {"finished": last} | ({"cursor_key": keys.encode(key)} if key else {})
+        return {"finished": last} | ({} if key is None else {"cursor_key": keys.encode(key) if key else None})
 
     def is_finished(self, opened: Checkpoint) -> bool:
         return opened.finished

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
-from backfill_dagster.engine.batches.claims import LedgerClaims
+from backfill_dagster.engine.batches.dispatcher import Dispatcher, Supervisor
 from backfill_dagster.engine.batches.effects import Claims, EffectHandler
 from backfill_dagster.engine.batches.handlers import Handled, Handler, LockingHandler
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
@@ -45,11 +45,10 @@ class PendingBatch:
 
 
 class Pipeline:
-    def __init__(self, worker: Worker, after_row: Callable[[BatchResult], bool]) -> None:
-        """`after_row` hears of each row that commits by itself, and returns True to end the batch."""
+    def __init__(self, worker: Worker, supervisor: Supervisor) -> None:
         self._worker, self._connection, self._dialect = worker, worker.connection, worker.database.dialect
-        claims = LedgerClaims(worker, lambda: self._opened, self._between_transactions, after_row)
-        self.handler = handler_for(worker.backfill, worker.collection, claims)
+        self._dispatcher = Dispatcher(worker, lambda: self._opened, self._between_transactions, supervisor)
+        self.handler = handler_for(worker.backfill, worker.collection, self._dispatcher)
         locking = replace(worker.limits, current_reads=self._dialect.reads_from_snapshot(self._connection))
         self._limits = locking if self.handler.holds_locks else worker.waiting_limits
         self._transaction = ExitStack()
@@ -81,6 +80,9 @@ class Pipeline:
             result.commit_seconds = self._commit()
         result.seconds = time.monotonic() - locked_at
         return result
+
+    def close(self) -> None:
+        self._dispatcher.close()
 
     def _choose_ahead(self, size: int) -> tuple[KeyValue | None, Window] | None:
         """Where the batch's reads will take locks, the search for its window has a transaction of its own."""
@@ -117,7 +119,7 @@ class Pipeline:
     @contextmanager
     def _between_transactions(self) -> Iterator[None]:
         """Commit the start of the batch, and fence a new transaction for its end."""
-        self._worker.close(self._opened, Counters(), batch_open=True)
+        self._worker.close(self._opened, Counters(), batch_open=True, in_flight=0)
         self._commit()
         yield
         self._fence()
@@ -131,7 +133,7 @@ class Pipeline:
         counters += failures.clear(connection, worker.run.id, resolved)
         counters += failures.record(connection, worker.run.id, failed)
         key = window.upper if handled.whole else outcome.ended_at
-        worker.advance(self._opened, counters, key, outcome.rows, last=last, batch_open=None)
+        worker.advance(self._opened, counters, key, outcome.rows, last=last, batch_open=None, in_flight=None)
         return BatchResult(
             counters,
             failed,

@@ -103,7 +103,7 @@ class Worker:
         **columns: Any,
     ) -> None:
         """End the fenced work and move the pass. Only progress starts the count of attempts again."""
-        if key or rows or last:
+        if key is not None or rows or last:
             columns |= self.pass_.checkpoint(opened, key, rows, last=last) | {"attempts": 1}
         self.close(opened, counters, **columns)
 

@@ -16,6 +16,10 @@ def upgrade(operations: Operations) -> None:
     add_column(operations, "backfill_shards", sa.Column("batch_open", sa.Boolean))
     add_column(operations, "backfill_shards", sa.Column("pass_total", sa.BigInteger))
     add_column(operations, "backfill_shards", sa.Column("pass_handled", sa.BigInteger))
+    add_column(operations, "backfill_shards", sa.Column("in_flight", sa.Integer))
+    add_column(operations, "backfill_failures", sa.Column("claimed_by", sa.String(16)))
+    add_column(operations, "backfill_runs", sa.Column("next_call_at", sa.Double))
+    add_column(operations, "backfill_runs", sa.Column("calls_held_until", sa.Double))
 
     # Version 1 hid the released rows of a cancelled run, and marked them only by their error.
     failures = sa.table("backfill_failures", sa.column("run_id"), sa.column("error"), sa.column("released"))

@@ -1,0 +1,252 @@
+"""Where calls run: in the worker's own thread, or in threads that each have a connection."""
+
+from __future__ import annotations
+
+import contextvars
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from backfill_dagster.database.connect import end_read, roll_back
+from backfill_dagster.database.faults import BatchTimeout
+from backfill_dagster.database.writing.statement_guard import StatementGuard
+from backfill_dagster.database.writing.unlocked_row import UnlockedSession
+from backfill_dagster.engine.batches.call_rate import CallRate
+from backfill_dagster.engine.batches.calls import Effect, Group, call_session
+from backfill_dagster.engine.batches.claims import WindowClaims
+from backfill_dagster.engine.batches.worker import Worker
+from backfill_dagster.engine.transient_errors import retry_transient
+from backfill_dagster.errors import BackfillError, Unreachable
+
+
+class Slot:
+    """Runs one group at a time on the worker's own connection, and confirms a call that used it."""
+
+    def __init__(self, worker: Worker, rate: CallRate) -> None:
+        self._worker, self._rate, self._database = worker, rate, worker.database
+        self._guard, self._limits = worker.guard, worker.waiting_limits
+
+    def run(self, group: Group, claims: WindowClaims) -> None:
+        try:
+            with call_session(self._guard) as session:
+                retry_transient(self._database, partial(self._load, session, group))
+                with self._calling(session):
+                    group.perform(session, self._begin, self._before_call)
+                if group.in_transaction:
+                    self._confirm(group, claims)
+        except (Exception, BatchTimeout) as error:
+            group.fail(error)
+        finally:
+            group.in_transaction = False
+            roll_back(self._guard.connection)
+
+    @contextmanager
+    def _calling(self, session: UnlockedSession) -> Iterator[None]:
+        self._worker.backfill.session = session  # Threads that the call starts find it there.
+        with ExitStack() as self._timing:
+            self._timed = False
+            yield
+
+    def _before_call(self) -> bool:
+        if not self._rate.await_turn():
+            return False
+        if self._timed:
+            return self._worker.launch.interruption() is None
+        self._timing.enter_context(self._worker.watchdog.timing())
+        self._timed = True
+        return True
+
+    def _load(self, session: UnlockedSession, group: Group) -> None:
+        connection = self._guard.connection
+        self._guard.reset(in_transaction=False)
+        try:
+            self._database.dialect.begin(connection, self._limits, write=False)
+            group.load(session)
+            end_read(connection)  # Not even a read lock is held during the call.
+        except Exception:
+            session.discard()
+            roll_back(connection)
+            raise
+
+    def _begin(self, write: bool) -> None:
+        self._database.dialect.begin(self._guard.connection, self._limits, write=write)
+        self._guard.in_transaction |= write
+
+    def _confirm(self, group: Group, claims: WindowClaims) -> None:
+        connection, lease = self._guard.connection, self._worker.lease
+        performed = [effect for effect in group.current if effect.state == "performed"]
+        if self._database.dialect.rolled_back_unseen(connection):
+            return  # SQLite has opened no transaction, so there is none to commit.
+        conflicts = group.write_values(connection, performed)
+        for effect, conflict in conflicts.items():
+            effect.fail(conflict, "saving")
+        if not (performed := [effect for effect in performed if effect not in conflicts]):
+            return
+        sequence = claims.confirm_in(connection, performed)
+        try:
+            connection.commit()
+        except Exception:
+            roll_back(connection)
+            if retry_transient(self._database, partial(self._is_claimed, claims, performed[0])):
+                raise
+        lease.sequence = max(lease.sequence, sequence)
+        for effect in performed:
+            effect.settled = True
+
+    def _is_claimed(self, claims: WindowClaims, effect: Effect) -> bool:
+        with self._database.transaction(self._guard.connection, self._limits):
+            return claims.is_claimed(self._guard.connection, effect)
+
+
+class ThreadSlot(Slot):
+    """A thread cannot be stopped, so one that hangs is abandoned: it may neither call nor commit again."""
+
+    def __init__(self, worker: Worker, rate: CallRate, finished: queue.SimpleQueue[ThreadSlot]) -> None:
+        super().__init__(worker, rate)
+        self._guard = StatementGuard(worker.database.connect(), worker.database.dialect, worker.collection)
+        if self._guard.connection.dialect.name != "postgresql":  # MySQL lets one connection bear a name.
+            self._limits = replace(self._limits, worker="")
+        self._finished, self._lock = finished, threading.Lock()
+        self._work: queue.SimpleQueue[WindowClaims | None] = queue.SimpleQueue()
+        self._deadline: float | None = None
+        self._abandoned = False
+        self.crash: BaseException | None = None
+        threading.Thread(target=contextvars.copy_context().run, args=[self._serve], daemon=True).start()
+
+    def start(self, group: Group, claims: WindowClaims) -> None:
+        self.group = group
+        self._work.put(claims)
+
+    def close(self) -> None:
+        self._work.put(None)
+
+    def abandon(self, *, only_if_late: bool) -> Group | None:
+        """Returns a copy of the group, which the thread cannot change, with the call's rows in doubt."""
+        with self._lock:
+            if only_if_late and (self._deadline is None or time.monotonic() < self._deadline):
+                return None
+            self._abandoned = True
+            self.close()
+            group = copy(self.group)
+            copies = {effect: replace(effect) for effect in group.effects}
+            group.effects, group.current = list(copies.values()), [copies[e] for e in group.current]
+            group.stage = "performing"
+            group.fail(self._guard.interrupt(BatchTimeout()))
+            if self._deadline is not None:  # Free the locks that the call holds.
+                with suppress(Exception):
+                    if self._guard.statement_started is None:
+                        self._driver.rollback()
+                    else:
+                        self._database.dialect.cancel(self._database.engine, self._driver)
+            return group
+
+    def _serve(self) -> None:
+        try:
+            while claims := self._work.get():
+                try:
+                    self.run(self.group, claims)
+                except BaseException as error:  # Such as SystemExit, which would end only this thread.
+                    self.group.fail(error)
+                    self.crash = error
+                self._finished.put(self)
+        finally:
+            self._guard.connection.invalidate()  # The pool must not hand on this worker's session settings.
+            self._guard.connection.close()
+
+    @contextmanager
+    def _calling(self, session: UnlockedSession) -> Iterator[None]:
+        self._driver: Any = self._guard.connection.connection.driver_connection
+        try:
+            yield
+        finally:
+            self._set_deadline(None)
+
+    def _before_call(self) -> bool:
+        if not self._rate.await_turn():
+            return False
+        self._set_deadline(time.monotonic() + self._worker.settings.timeout)
+        return True
+
+    def _begin(self, write: bool) -> None:
+        if self._abandoned:
+            raise BatchTimeout
+        super()._begin(write)
+
+    def _set_deadline(self, deadline: float | None) -> None:
+        with self._lock:
+            if self._abandoned:
+                raise BatchTimeout
+            self._deadline = deadline
+
+
+class Slots:
+    def __init__(self, worker: Worker, rate: CallRate) -> None:
+        self._worker, self._rate = worker, rate
+        self._own = Slot(worker, rate) if worker.settings.concurrency == 1 else None
+        self._idle: list[ThreadSlot] = []
+        self._busy: set[ThreadSlot] = set()
+        self._finished: queue.SimpleQueue[ThreadSlot] = queue.SimpleQueue()
+        self._ended: list[Group] = []
+        self.most = worker.settings.concurrency  # Fewer, once the server has refused a connection.
+
+    def __len__(self) -> int:
+        """The groups that have been started and not collected."""
+        return len(self._busy) + len(self._ended)
+
+    def prepare(self) -> bool:
+        """Connect before the claim, so that a server that is out of connections leaves no row in doubt."""
+        if self._own or self._idle:
+            return True
+        try:
+            self._idle.append(ThreadSlot(self._worker, self._rate, self._finished))
+        except Unreachable as error:
+            if not self._busy:
+                raise BackfillError(f"With `concurrency`, each call needs a connection. {error}") from None
+            self.most = len(self._busy)
+            self._worker.target.deployment.log.warning("Going on with %d calls at once. %s", self.most, error)
+        return bool(self._idle)
+
+    def start(self, group: Group, claims: WindowClaims) -> None:
+        if self._own:
+            self._own.run(group, claims)
+            self._ended.append(group)
+        else:
+            vars(self._worker.backfill).pop("session", None)  # It is on the worker's connection.
+            self._busy.add(slot := self._idle.pop())
+            slot.start(group, claims)
+
+    def collect(self, seconds: float) -> Group | None:
+        """A group that has ended or timed out, if there is one within these seconds."""
+        self.abandon_late_calls()
+        if self._ended:
+            return self._ended.pop()
+        with suppress(queue.Empty):
+            if self._busy and (slot := self._finished.get(timeout=seconds)) in self._busy:
+                self._busy.remove(slot)
+                self._idle.append(slot)
+                if slot.crash:
+                    raise slot.crash
+                return slot.group
+        return None
+
+    def abandon_late_calls(self) -> None:
+        for slot in list(self._busy):
+            if group := slot.abandon(only_if_late=True):
+                self._busy.remove(slot)
+                self._ended.append(group)
+
+    def any_in_transaction(self) -> bool:
+        return any(slot.group.in_transaction for slot in self._busy)
+
+    def close(self) -> None:
+        for slot in self._busy:
+            slot.abandon(only_if_late=False)
+        for slot in self._idle:
+            slot.close()
+        self._idle, self._busy, self._ended = [], set(), []
