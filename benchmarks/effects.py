@@ -74,5 +74,5 @@ def effects(bench: Bench, repeats: int) -> Iterator[str]:
     ):
         rate = rows_per_second(product(cls), rows)
         yield f"{what}: {rate:,.0f}/s, {rate / loop:.2f} times the loop"
-    rate, possible = rows_per_second(product(SlowReceiver), 2_560), CONCURRENCY / RECEIVER_SECONDS
+    rate, possible = rows_per_second(product(SlowReceiver), 4_800), CONCURRENCY / RECEIVER_SECONDS
     yield f"a 200 ms receiver, concurrency={CONCURRENCY}: {rate:.0f}/s of the possible {possible:.0f}"

@@ -8,8 +8,9 @@ settled meanwhile are in the ledger or on the run's list, so a later batch knows
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from operator import attrgetter
 
 import sqlalchemy as sa
@@ -34,8 +35,7 @@ UNSAVED = "The effect was performed, but its changes were not saved: "
 class Step:
     """One transaction, which settles some rows and claims others. It is tried until it commits."""
 
-    group: Group | None = None
-    settling: Sequence[Effect] = ()
+    ended: Mapping[Group, Sequence[Effect]] = field(default_factory=dict)  # With the rows to settle.
     claiming: Sequence[Effect] = ()  # The first of the rows that are due.
     # These are what the latest try came to.
     may_have_committed: bool = False
@@ -43,6 +43,10 @@ class Step:
     position: int = 0
     conflicts: dict[Effect, Exception] = field(default_factory=dict)
     skipped: int = 0
+
+    @cached_property
+    def settling(self) -> list[Effect]:
+        return [effect for effects in self.ended.values() for effect in effects]
 
 
 class WindowClaims:
@@ -84,7 +88,9 @@ class WindowClaims:
                 return
             step.may_have_committed = False
             # Every transaction locks the application's rows before the shard, so none deadlocks with a call.
-            conflicts = step.group.write_values(connection, step.settling) if step.group else {}
+            conflicts: dict[Effect, Exception] = {}
+            for group, effects in step.ended.items():
+                conflicts |= group.write_values(connection, effects)
             opened = worker.lease.open(connection)
             step.claimed = bool(step.claiming) and may_claim(opened)
             step.conflicts, step.position, step.skipped = conflicts, self._position, 0

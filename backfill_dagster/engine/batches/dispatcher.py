@@ -6,6 +6,7 @@ claims, and the calls in flight are still waited for and settled.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -35,8 +36,8 @@ from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.status import Stop
 
 POLL = 0.05
-# After so many calls in a row that were this quick, commits set the pace. One then settles a group and
-# claims the next.
+# After so many calls in a row that were this quick, commits set the pace even for one call at a time.
+# One commit then settles a group and claims the next, as it always does with `concurrency`.
 QUICK_CALLS, QUICK_SECONDS = 20, 0.02
 
 
@@ -80,6 +81,8 @@ class Dispatcher:
         self._tools, self._select = tools, rows_of(window)
         self._claims = claims = WindowClaims(self._worker, self._ledger, window, self._batch_fence().cursor)
         self._ending = False
+        if tools.in_bulk:
+            self._group_size = rows_in_bulk(self._worker.settings)
         self._error: BaseException | None = None
         with self._between_transactions():
             while len(self._slots) or (claims.due and not self._ending):
@@ -100,32 +103,34 @@ class Dispatcher:
 
     def _turn(self) -> None:
         wait = self._rate.seconds_to_claim()
-        if ended := self._slots.collect(min(max(wait, 0), POLL) if self._wants_to_claim() else POLL):
+        if ended := self._slots.collect(min(max(wait, 0), POLL) if self._free_slots() else POLL):
             self._settle(ended)
-        elif not self._wants_to_claim():
+        elif not self._free_slots():
             return
         elif wait > 0 and not len(self._slots):
             self._ending = self._supervisor.wait(wait, self._rate.why_held)
         elif claiming := self._next_rows():
             self._take(Step(claiming=claiming))
 
-    def _wants_to_claim(self) -> bool:
-        free = len(self._slots) < min(self._rate.width, self._slots.most)
-        return free and bool(self._claims.due) and not self._ending
+    def _free_slots(self) -> int:
+        """Those that there is work for."""
+        free = min(self._rate.width, self._slots.most) - len(self._slots)
+        return 0 if self._ending else max(0, min(free, math.ceil(len(self._claims.due) / self._group_size)))
 
     def _next_rows(self) -> list[Effect]:
-        if not self._wants_to_claim() or self._rate.seconds_to_claim() > 0 or not self._slots.prepare():
+        if not (free := self._free_slots()) or self._rate.seconds_to_claim() > 0:
             return []
-        size = rows_in_bulk(self._worker.settings) if self._tools.in_bulk else self._group_size
-        return list(islice(self._claims.due, size))
+        groups = self._slots.prepare(1 if self._rate.interval else free)
+        return list(islice(self._claims.due, groups * self._group_size))
 
-    def _settle(self, group: Group) -> None:
-        self._learn_from(group)
-        confirmed = [effect for effect in group.effects if effect.settled]
-        if rest := [effect for effect in group.effects if not effect.settled]:
-            merging = self._quick_calls >= QUICK_CALLS and self._worker.settings.concurrency == 1
-            self._save(Step(group, rest, self._next_rows() if merging else ()))
-        if confirmed:
+    def _settle(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._learn_from(group)
+        if ended := {g: rest for g in groups if (rest := [e for e in g.effects if not e.settled])}:
+            merging = self._worker.settings.concurrency > 1 or self._quick_calls >= QUICK_CALLS
+            # An error in connecting must not keep rows from being settled.
+            self._save(Step(ended, self._next_rows() if merging and self._slots.has_idle else ()))
+        if confirmed := [effect for group in groups for effect in group.effects if effect.settled]:
             self._report(self._claims.result_of(confirmed))
 
     def _save(self, step: Step) -> None:
@@ -141,8 +146,9 @@ class Dispatcher:
             if len(step.settling) == 1 and not step.claiming:
                 step.settling[0].fail(error, "saving")
                 self._note_error(error)
-            for effect in step.settling:
-                self._save(Step(step.group, [effect]))
+            for group, effects in step.ended.items():
+                for effect in effects:
+                    self._save(Step({group: [effect]}))
         else:
             self._after(step)
 
@@ -170,11 +176,14 @@ class Dispatcher:
                 self._report(result)
         except Exception as error:
             self._end_with(error)
-        if step.claimed and self._ending and step.settling:  # No call was made, so the rows are due again.
-            self._take(Step(settling=step.claiming))
-        elif step.claimed:
+        rows, size = list(step.claiming if step.claimed else ()), self._group_size
+        groups = [Group(self._tools, self._select, rows[at : at + size]) for at in range(0, len(rows), size)]
+        if groups and self._ending:  # No call was made, so the rows are due again.
+            self._take(Step({group: group.effects for group in groups}))
+            return
+        for group in groups:
             self._rate.claimed()
-            self._slots.start(Group(self._tools, self._select, list(step.claiming)), self._claims)
+            self._slots.start(group, self._claims)
 
     def _report(self, result: BatchResult) -> None:
         self._supervisor.settled(result)
@@ -199,7 +208,7 @@ class Dispatcher:
                 self._rate.share_hold()
         quick = not errors and group.seconds < QUICK_SECONDS
         self._quick_calls = self._quick_calls + 1 if quick else 0
-        if self._tools.backfill.idempotent and not self._rate.interval:
+        if self._tools.backfill.idempotent and not (self._rate.interval or self._tools.in_bulk):
             fitting = performed * min(4, GROUP_SECONDS / 2 / max(group.seconds, 1e-6))
             alone = errors or group.used_session or self._tools.collection.loads_others
             self._group_size = 1 if alone else int(min(max(fitting, 1), LARGEST_GROUP))

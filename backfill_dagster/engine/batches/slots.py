@@ -199,18 +199,26 @@ class Slots:
         """The groups that have been started and not collected."""
         return len(self._busy) + len(self._ended)
 
-    def prepare(self) -> bool:
-        """Connect before the claim, so that a server that is out of connections leaves no row in doubt."""
-        if self._own or self._idle:
-            return True
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._own or self._idle)
+
+    def prepare(self, wanted: int) -> int:
+        """Connect before the claim, so that a server that is out of connections leaves no row in doubt.
+
+        Returns how many groups can start. It opens one connection at most, so that they start soon.
+        """
+        if self._own:
+            return wanted
         try:
-            self._idle.append(ThreadSlot(self._worker, self._rate, self._finished))
+            if len(self._idle) < wanted:
+                self._idle.append(ThreadSlot(self._worker, self._rate, self._finished))
         except Unreachable as error:
-            if not self._busy:
+            if not (self._busy or self._idle):
                 raise BackfillError(f"With `concurrency`, each call needs a connection. {error}") from None
-            self.most = len(self._busy)
+            self.most = len(self._busy) + len(self._idle)
             self._worker.target.deployment.log.warning("Going on with %d calls at once. %s", self.most, error)
-        return bool(self._idle)
+        return min(wanted, len(self._idle))
 
     def start(self, group: Group, claims: WindowClaims) -> None:
         if self._own:
@@ -221,19 +229,19 @@ class Slots:
             self._busy.add(slot := self._idle.pop())
             slot.start(group, claims)
 
-    def collect(self, seconds: float) -> Group | None:
-        """A group that has ended or timed out, if there is one within these seconds."""
+    def collect(self, seconds: float) -> list[Group]:
+        """The groups that have ended or timed out. It waits these seconds for the first."""
         self.abandon_late_calls()
-        if self._ended:
-            return self._ended.pop()
         with suppress(queue.Empty):
-            if self._busy and (slot := self._finished.get(timeout=seconds)) in self._busy:
-                self._busy.remove(slot)
-                self._idle.append(slot)
-                if slot.crash:
-                    raise slot.crash
-                return slot.group
-        return None
+            while self._busy:
+                if (slot := self._finished.get(timeout=0 if self._ended else seconds)) in self._busy:
+                    self._busy.remove(slot)
+                    self._idle.append(slot)
+                    if slot.crash:
+                        raise slot.crash
+                    self._ended.append(slot.group)
+        ended, self._ended = self._ended, []
+        return ended
 
     def abandon_late_calls(self) -> None:
         for slot in list(self._busy):
