@@ -13,6 +13,7 @@ from pydantic import Field
 
 from backfill_dagster.errors import InvalidInput
 
+MOST_CALLS = 256
 Weekday = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 WEEKDAYS: tuple[Weekday, ...] = get_args(Weekday)
 Seconds = Annotated[float, Field(ge=0)]
@@ -44,7 +45,9 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fa
     )
     sleep_ms: int = Field(0, ge=0, description="Milliseconds to sleep between batches.")
     shards: int = Field(1, ge=1, le=64, description="Key ranges of a new run that can be worked on at once.")
-    concurrency: int = Field(1, ge=1, le=256, description="For effects: calls in flight, for each worker.")
+    concurrency: int = Field(
+        1, ge=1, le=MOST_CALLS, description="For effects: calls in flight, for each worker."
+    )
     rate_limit: float | None = Field(
         None, gt=0, description="For effects: calls per second, for the whole run."
     )

@@ -29,7 +29,7 @@ class Mailer(dg.ConfigurableResource[None]):
             file = Path(self.outbox, f"{key}.eml").resolve()
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(bytes(message))
-            print(f"No mail server is set, so the message is in {file}")
+            print(f"No mail server is set, so {subject!r} is in {file}")
 
 
 def _deliver(server: str, message: EmailMessage) -> None:

@@ -141,7 +141,7 @@ class DryRunner:
             except Exception:
                 raise WindowFailed(error) from None  # The error took the whole transaction with it.
             group.fail(error)
-            guard.error = None
+            guard.error = guard.interruption = None
         else:
             savepoint.commit()
 

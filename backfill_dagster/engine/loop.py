@@ -10,7 +10,7 @@ from backfill_dagster.engine.batches.pipeline import PendingBatch, Pipeline
 from backfill_dagster.engine.batches.recovery import Recovery
 from backfill_dagster.engine.batches.rows import lane_sentence
 from backfill_dagster.engine.batches.worker import BatchResult, Worker
-from backfill_dagster.engine.pacing import Pacer
+from backfill_dagster.engine.pacing import Pacer, throttle_settings
 from backfill_dagster.engine.progress import Progress
 from backfill_dagster.engine.stopping import Stopping
 from backfill_dagster.policy.lock_budget import LockBudget
@@ -22,7 +22,7 @@ class Loop:
     """It is also the `Supervisor` of a batch of effects, which asks the same question between calls."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+        self._worker, self.lag_timeout = worker, throttle_settings(worker.target).lag_timeout
         self._pipeline = Pipeline(worker, self)
         handler = self._pipeline.handler
         locks_rows = handler.holds_locks and not worker.database.dialect.single_writer

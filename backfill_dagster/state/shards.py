@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.settings import MOST_CALLS
 from backfill_dagster.state import heartbeat
 from backfill_dagster.state.connection import Condition, StateConnection, in_scope
 from backfill_dagster.state.counters import Counters
@@ -105,6 +106,9 @@ class Shards:
         """End a silent worker's open transaction, and fence it out so that it changes nothing if it wakes."""
         if shard.worker:
             self._state.database.dialect.evict(self._state.connection, shard.worker)
+            slots = range(MOST_CALLS if shard.in_flight else 0)
+            for name in {slot_name(self._state.connection, shard.worker, n) for n in slots} - {shard.worker}:
+                self._state.database.dialect.evict(self._state.connection, name)
             heartbeat.unregister(self._state.connection, shard.worker)
         row = sa.and_(shards.c.run_id == shard.run_id, shards.c.shard == shard.shard)
         self._state.write(shards.update().where(row).values(epoch=shards.c.epoch + 1, **UNHELD))
@@ -115,6 +119,11 @@ class Shards:
         counters = Counters(**{name: columns.pop(name) for name in vars(Counters())})
         alive = heartbeat.is_alive(self._state.database, row.worker, columns.pop("seconds_left"))
         return Shard(**columns, counters=counters, alive=alive)
+
+
+def slot_name(connection: sa.Connection, worker: str, slot: int) -> str:
+    """What marks the connection of a call in flight. MySQL lets only one connection bear a name."""
+    return f"{worker}/{slot}" if connection.dialect.name in {"mysql", "mariadb"} else worker
 
 
 def unwalked_ranges(connection: sa.Connection, run_id: str) -> list[tuple[KeyValue | None, KeyValue]]:

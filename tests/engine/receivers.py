@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import sqlalchemy as sa
 
 from backfill_dagster import EffectBackfill
-from tests.support.items import Item
+from tests.support.items import Item, Note
 from tests.support.workers import trap
 
 IN_FLIGHT = 8
@@ -111,6 +111,12 @@ def _trap_what_follows():
 class TrappedMail(Trapped):
     def perform(self, item):
         self._send([item], mail)
+
+
+class TrappedNotes(TrappedMail):
+    def perform(self, item):
+        super().perform(item)
+        self.session.add(Note(item_id=item.id))
 
 
 class TrappedBulk(Trapped):

@@ -15,13 +15,13 @@ from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.shard import walk
 from backfill_dagster.engine.start import start
 from backfill_dagster.spec import LaunchSpec
-from tests.engine.receivers import IN_FLIGHT, Posts, TrappedBulk, TrappedMail, http_receiver
+from tests.engine.receivers import IN_FLIGHT, Posts, TrappedBulk, TrappedMail, TrappedNotes, http_receiver
 from tests.engine.test_effects import Effect, doubts, inbox, retry, run  # noqa: F401
 from tests.support import engine_for
 from tests.support.items import Item, Items, Note, ask, backfill, items, notes, statements, target_of
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
-from tests.support.workers import kill_at
+from tests.support.workers import Worker, kill_at
 
 WAIT = 60
 
@@ -60,6 +60,21 @@ def test_a_kill_with_calls_in_flight_delivers_nothing_twice(cls, rows, point, ur
     assert len(delivered) == len(set(delivered))
     assert set(delivered) | in_doubt == set(range(1, total + 1))
     assert table.column() == [int(i not in in_doubt) for i in range(1, total + 1)]
+
+
+def test_a_worker_that_freezes_as_a_call_commits_is_replaced(server_url, inbox):  # noqa: F811
+    table = Items(engine_for(server_url, poolclass=sa.NullPool))
+    table.fill(12)
+    with Worker(TrappedNotes, server_url, at="before commit 1", send="SIGSTOP", lease_seconds=1) as worker:
+        worker.frozen()
+        summary = run(TrappedNotes, server_url)
+        worker.wake()
+        assert "taken for dead" in worker.result()["refused"]
+    assert sorted(int(item) for item, _ in inbox) == [*range(1, 13)]
+    in_doubt = set(map(int, doubts(TrappedNotes, server_url)))
+    assert summary.in_doubt == len(in_doubt) >= IN_FLIGHT - 1  # The signal may land just after the commit.
+    assert table.noted() == [i for i in range(1, 13) if i not in in_doubt]
+    assert table.column() == [int(i not in in_doubt) for i in range(1, 13)]
 
 
 def test_calls_overlap_and_each_has_its_own_session_and_key(url, table):
@@ -398,6 +413,19 @@ def test_no_write_of_the_applications_is_lost(selected, column, change, meanwhil
     with engine.connect() as connection:
         value = connection.scalar(sa.select(stored).where(stored.table.c.id == 1))
     assert (value, summary.in_doubt) == ((2, 1) if meanwhile else (3, 0))
+
+
+def test_an_expression_never_conflicts_and_a_deletion_does(url, table):
+    def perform(self, item):
+        table.execute(items.update().where(items.c.id == item.id, items.c.id < 3).values(n=5))
+        if item.id == 1:
+            item.n = Item.n + 1
+        else:
+            self.session.delete(item)
+
+    table.fill(3)
+    cls = backfill(sa.select(Item), perform, EffectBackfill)
+    assert (run(cls, url).processed, doubts(cls, url), table.column()) == (2, ["2"], [6, 5])
 
 
 def test_claims_count_in_whichever_order_the_key_has_its_columns(url, engine):

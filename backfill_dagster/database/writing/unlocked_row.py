@@ -51,7 +51,11 @@ class ByIdentity:
 class StoredValues:
     """Reads every column that a handler could write in a walked row, whether it is selected or not."""
 
-    def __init__(self, collection: Collection) -> None:
+    def __init__(self, connection: sa.Connection, collection: Collection) -> None:
+        def comparable(column: Any) -> Any:
+            # PostgreSQL's drivers reject some stored values, such as a date of infinity.
+            return sa.cast(column, sa.Text) if connection.dialect.name == "postgresql" else raw(column)
+
         self.collection, identity = collection, collection.identity
         tables: dict[Any, Any] = {collection.table: collection.table}
         if collection.mapper and collection.selects_objects:
@@ -62,7 +66,7 @@ class StoredValues:
             # A declaration may have a column that the table has yet to get.
             declared = table is not collection.table
             columns = [c for c in table.columns if declared or c.name.lower() in collection.stored.columns]
-            select = sa.select(*(c.label(None) for c in (*identity.raw, *map(raw, columns))))
+            select = sa.select(*(c.label(None) for c in (*identity.raw, *map(comparable, columns))))
             select = select.select_from(source)
             locking = collection.dialect.locking(select, [table], wait=True)
             plain, locked = (ByIdentity(s, identity, self._reader) for s in (select, locking))

@@ -8,7 +8,6 @@ import time
 from collections import deque
 
 from backfill_dagster.engine.batches.worker import Worker
-from backfill_dagster.engine.pacing import throttle_settings
 from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.errors import RetryLater
 from backfill_dagster.privacy import scrub
@@ -25,7 +24,8 @@ SHORTEST_REST = 0.05
 
 
 class CallRate:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, lag_timeout: float) -> None:
+        self._lag_timeout = lag_timeout
         self._worker, self._times = worker, CallTimes(worker.database.dialect, worker.run.id)
         limit = worker.settings.rate_limit
         self.interval = MARGIN / limit if limit else 0.0
@@ -93,7 +93,7 @@ class CallRate:
     def refused(self, refusal: RetryLater) -> Stop | None:
         """Hold the calls of every worker. Returns a reason to pause if that would go on for too long."""
         moment, target = time.monotonic(), self._worker.target
-        limit, seconds = throttle_settings(target).lag_timeout, max(refusal.seconds, SHORTEST_REST)
+        limit, seconds = self._lag_timeout, max(refusal.seconds, SHORTEST_REST)
         if moment >= self._held_until:  # Calls that were in flight together count as one refusal.
             self._width = max(1, self._width / 2)
         self._refused_since = self._refused_since or moment
@@ -107,6 +107,5 @@ class CallRate:
         )
 
     def share_hold(self) -> None:
-        limit = throttle_settings(self._worker.target).lag_timeout
         with self._worker.database.writing() as connection:
-            self._times.hold(connection, min(limit, self._held_until - time.monotonic()))
+            self._times.hold(connection, min(self._lag_timeout, self._held_until - time.monotonic()))

@@ -75,7 +75,10 @@ class Tools:
         self.backfill, self.collection = backfill, collection
         self.in_bulk = overrides(backfill, "perform_batch")
         self.catalog, self.writer = Catalog(collection.dialect), Writer(collection)
-        self.rules, self.stored = Independence(connection, collection, self.catalog), StoredValues(collection)
+        self.rules, self.stored = (
+            Independence(connection, collection, self.catalog),
+            StoredValues(connection, collection),
+        )
         self.mutable = {
             name: at
             for name, at in collection.positions.items()

@@ -42,6 +42,8 @@ QUICK_CALLS, QUICK_SECONDS = 20, 0.02
 
 
 class Supervisor(Protocol):
+    lag_timeout: float
+
     def settled(self, result: BatchResult) -> None: ...
 
     def should_end_batch(self) -> bool: ...
@@ -61,7 +63,8 @@ class Dispatcher:
         supervisor: Supervisor,
     ) -> None:
         """The pipeline lends its batch's checkpoint, and a way to step out of the batch's transaction."""
-        self._worker, self._supervisor, self._rate = worker, supervisor, CallRate(worker)
+        self._worker, self._supervisor = worker, supervisor
+        self._rate = CallRate(worker, supervisor.lag_timeout)
         self._batch_fence, self._between_transactions = batch_fence, between_transactions
         self._slots = Slots(worker, self._rate)
         self._group_size, self._quick_calls = 1, 0

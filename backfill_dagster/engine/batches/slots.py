@@ -23,6 +23,7 @@ from backfill_dagster.engine.batches.claims import WindowClaims
 from backfill_dagster.engine.batches.worker import Worker
 from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.errors import BackfillError, Unreachable
+from backfill_dagster.state.shards import slot_name
 
 
 class Slot:
@@ -107,11 +108,13 @@ class Slot:
 class ThreadSlot(Slot):
     """A thread cannot be stopped, so one that hangs is abandoned: it may neither call nor commit again."""
 
-    def __init__(self, worker: Worker, rate: CallRate, finished: queue.SimpleQueue[ThreadSlot]) -> None:
+    def __init__(
+        self, worker: Worker, rate: CallRate, number: int, finished: queue.SimpleQueue[ThreadSlot]
+    ) -> None:
         super().__init__(worker, rate)
         self._guard = StatementGuard(worker.database.connect(), worker.database.dialect, worker.collection)
-        if self._guard.connection.dialect.name != "postgresql":  # MySQL lets one connection bear a name.
-            self._limits = replace(self._limits, worker="")
+        self.number = number
+        self._limits = replace(self._limits, worker=slot_name(worker.connection, worker.lease.worker, number))
         self._finished, self._lock = finished, threading.Lock()
         self._work: queue.SimpleQueue[WindowClaims | None] = queue.SimpleQueue()
         self._deadline: float | None = None
@@ -212,7 +215,11 @@ class Slots:
             return wanted
         try:
             if len(self._idle) < wanted:
-                self._idle.append(ThreadSlot(self._worker, self._rate, self._finished))
+                number = min(
+                    set(range(self._worker.settings.concurrency))
+                    - {slot.number for slot in (*self._idle, *self._busy)}
+                )
+                self._idle.append(ThreadSlot(self._worker, self._rate, number, self._finished))
         except Unreachable as error:
             if not (self._busy or self._idle):
                 raise BackfillError(f"With `concurrency`, each call needs a connection. {error}") from None
