@@ -28,7 +28,7 @@ class StateConnection:
         """A column that a later version adds reads as NULL."""
         if column.info.get("since", 1) <= self.version:
             return column
-        return sa.type_coerce(sa.null(), column.type).label(column.name)
+        return sa.literal_column("NULL").label(column.name)
 
     def select(self, table: sa.Table, *conditions: Condition) -> sa.Select[Any]:
         return sa.select(*map(self.column, table.columns)).where(*conditions)
