@@ -68,11 +68,11 @@ def effects(bench: Bench, repeats: int) -> Iterator[str]:
     loop = rows_per_second(send_and_mark, 4_000)
     yield f"send-and-mark loop: {loop:,.0f}/s"
     for what, cls, rows in (
-        ("one call at a time", OneAtATime, 3_000),
-        ("idempotent", Idempotent, 50_000),
-        ("perform_batch of 500", InBulk, 50_000),
+        ("one call at a time", OneAtATime, 2_000),
+        ("idempotent", Idempotent, 40_000),
+        ("perform_batch of 500", InBulk, 40_000),
     ):
         rate = rows_per_second(product(cls), rows)
         yield f"{what}: {rate:,.0f}/s, {rate / loop:.2f} times the loop"
-    rate, possible = rows_per_second(product(SlowReceiver), 4_800), CONCURRENCY / RECEIVER_SECONDS
+    rate, possible = rows_per_second(product(SlowReceiver), 3_840), CONCURRENCY / RECEIVER_SECONDS
     yield f"a 200 ms receiver, concurrency={CONCURRENCY}: {rate:.0f}/s of the possible {possible:.0f}"
