@@ -21,7 +21,7 @@ class Triggers:
     hidden: bool = False  # This role is not shown the table's triggers.
 
 
-class Catalog:
+class ServerCatalog:
     """Asks the server about each name once."""
 
     def __init__(self, dialect: Dialect) -> None:

@@ -14,7 +14,7 @@ from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.backfill import EffectBackfill, overrides, session_of_call
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.catalog import Catalog
+from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.statements import Statement
@@ -74,7 +74,7 @@ class Tools:
     def __init__(self, connection: sa.Connection, backfill: EffectBackfill, collection: Collection) -> None:
         self.backfill, self.collection = backfill, collection
         self.in_bulk = overrides(backfill, "perform_batch")
-        self.catalog, self.writer = Catalog(collection.dialect), Writer(collection)
+        self.catalog, self.writer = ServerCatalog(collection.dialect), Writer(collection)
         self.rules, self.stored = (
             Independence(connection, collection, self.catalog),
             StoredValues(connection, collection),

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.catalog import Catalog, columns_named
+from backfill_dagster.database.catalog import ServerCatalog, columns_named
 from backfill_dagster.database.faults import Interruption
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.statements import Statement
@@ -42,7 +42,7 @@ class Model:
 
 
 class Independence:
-    def __init__(self, connection: sa.Connection, collection: Collection, catalog: Catalog) -> None:
+    def __init__(self, connection: sa.Connection, collection: Collection, catalog: ServerCatalog) -> None:
         self._collection, self._catalog, self.table = collection, catalog, collection.table.name.lower()
         self.triggers = catalog.triggers(connection, collection.table, "UPDATE")
         self.referenced = collection.dialect.referenced_columns(connection, collection.table)

@@ -17,7 +17,7 @@ from typing import Any
 from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database import faults
-from backfill_dagster.database.catalog import Catalog
+from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
@@ -38,7 +38,7 @@ SPARE_SAVEPOINTS = 10  # Of the server's limit, for the last row's own.
 class RowHandler:
     def __init__(self, process: Callable[[Any], Any], collection: Collection) -> None:
         self._process, self._collection, self._writer = process, collection, Writer(collection)
-        self._catalog = Catalog(collection.dialect)
+        self._catalog = ServerCatalog(collection.dialect)
         self._independence: Independence | None = None
         self.why_plain: str | None = None
 
@@ -79,7 +79,7 @@ class PlainLane:
     """A row that fails rolls back to the last savepoint, and the good rows since run again on new objects."""
 
     def __init__(
-        self, caller: RowCaller, catalog: Catalog, writer: Writer, session: BatchSession, window: Window
+        self, caller: RowCaller, catalog: ServerCatalog, writer: Writer, session: BatchSession, window: Window
     ) -> None:
         self._caller, self._catalog, self._writer = caller, catalog, writer
         self._session, self._guard, self._connection = session, session.guard, session.guard.connection

@@ -11,7 +11,7 @@ from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database import faults
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.catalog import Catalog
+from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading import selects
@@ -32,7 +32,7 @@ class _NoRows(faults.Interruption):
 
 class SqlHandler:
     def __init__(self, process_batch: Callable[[Any], Any], collection: Collection) -> None:
-        self._process_batch, self._catalog = process_batch, Catalog(collection.dialect)
+        self._process_batch, self._catalog = process_batch, ServerCatalog(collection.dialect)
 
     def handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
         return WindowBatch(session, window, self._catalog).run(self._process_batch)
@@ -44,7 +44,7 @@ class WindowBatch:
     Anything else first locks the rows and notes their keys, so that later statements see the same rows.
     """
 
-    def __init__(self, session: BatchSession, window: Window, catalog: Catalog) -> None:
+    def __init__(self, session: BatchSession, window: Window, catalog: ServerCatalog) -> None:
         self._catalog = catalog
         self._session, self._guard, self._connection = (
             session,
