@@ -30,7 +30,7 @@ def test_the_example_runs_beside_new_backfills_of_every_kind(monkeypatch):
     for kind in ("row", "batch", "effect"):
         assert cli.json("new", f"my_{kind}", "--kind", kind) == {"created": [f"backfills/my_{kind}.py"]}
     assert "example is done: 20,000 processed, 20,000 changed." in output_of("run", "example")
-    assert "my_effect.py:11: NotImplementedError: return a SELECT" in output_of("run", "my_effect")
+    assert "my_effect.py:12: NotImplementedError: return a SELECT" in output_of("run", "my_effect")
 
 
 def test_init_joins_an_existing_project_and_overwrites_nothing():

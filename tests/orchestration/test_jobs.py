@@ -37,7 +37,7 @@ def retries(result):
 
 def test_three_steps_materialize_once_and_log_no_batch(locate, table):
     table.fill(100)
-    location = locate(BumpRows)
+    location = locate(BumpRows, lag_monitor=LagMonitor(slow_batch_multiplier=0))  # A stall would be logged.
     result = location.run(batch_size=2)
     steps = [event.step_key.partition(".")[2] for event in result.get_step_success_events()]
     assert steps == ["plan", "batches[0]", "finish"]

@@ -69,7 +69,7 @@ def test_events_arrive_in_order_and_once(location):
     location.run()
     location.tick()
     location.tick()
-    assert kinds(location) == ["started", "note", "paused", "resumed", "completed"]
+    assert kinds(location) == ["started", "note", "note", "paused", "resumed", "completed"]
 
 
 @pytest.mark.parametrize("dies_in", ["emitting", "marking"])
@@ -93,7 +93,7 @@ def test_a_tick_that_dies_loses_and_repeats_nothing(location, monkeypatch, dies_
             with pytest.raises(Killed):
                 location.tick()
     location.tick()
-    assert kinds(location) == ["started", "note", "completed"]
+    assert kinds(location) == ["started", "note", "note", "completed"]
 
 
 def test_an_event_that_commits_late_is_not_lost(location, table):
@@ -103,7 +103,7 @@ def test_an_event_that_commits_late_is_not_lost(location, table):
     location.tick()
     table.execute(tables.events.insert().values(late._asdict()))
     location.tick()
-    assert kinds(location) == ["note", "completed", "started"]
+    assert kinds(location) == ["note", "note", "completed", "started"]
 
 
 def test_a_queued_run_is_a_chain_of_slices_that_starts_fresh_once(location, table):
