@@ -463,3 +463,52 @@ def test_a_dry_run_shows_bulk_calls_and_allows_for_the_rate_limit(url, table, re
     assert report.duration.seconds >= 20
     assert run_backfill(Posts, url, dry_run=True, rate_limit=0.5).dry_run.duration.seconds >= 60
     assert table.column() == [0] * 30
+
+
+def test_answers_follow_a_list_that_the_handler_has_sorted(url, table):
+    def refuse_first_row(self, rows):
+        rows.sort(key=lambda row: -row.id)
+        return [NotPerformed("no") if row.id == 1 else {"n": row.id} for row in rows]
+
+    table.fill(4)
+    assert run(in_bulk(refuse_first_row), url).failed == 1
+    assert table.column() == [0, 2, 3, 4]
+
+
+def test_a_refused_row_that_was_flushed_is_not_committed(url, table):
+    def mark_then_refuse(self, rows):
+        for row in rows:
+            row.n = 1
+        self.session.flush()
+        return [NotPerformed("no") if row.id == 1 else None for row in rows]
+
+    table.fill(3)
+    summary = run(in_bulk(mark_then_refuse, sa.select(Item).where(Item.n == 0)), url)
+    assert (summary.failed, summary.in_doubt, table.column()) == (1, 2, [0, 0, 0])
+
+
+def test_a_row_that_cannot_be_loaded_fails_alone_in_its_call(url, table):
+    typed = sa.table(
+        "items", sa.column("id"), sa.column("n"), sa.column("name", sa.Enum("item", native_enum=False))
+    )
+    table.fill(5, name=lambda i: "other" if i == 3 else "item")
+    summary = run(in_bulk(lambda self, rows: [{"n": 1}] * len(rows), sa.select(typed)), url)
+    assert (summary.failed, summary.in_doubt, table.column()) == (1, 0, [1, 1, 0, 1, 1])
+
+
+def test_an_object_is_locked_again_after_a_savepoint_has_freed_it(postgresql_url):
+    table = Items(engine_for(postgresql_url, poolclass=sa.NullPool))
+    table.fill(1)
+    table.execute(notes.insert().values(id=1, item_id=1))
+
+    def perform(self, item):
+        savepoint, note = self.session.begin_nested(), self.session.get(Note, 1)
+        note.text = "tried"
+        self.session.flush()
+        savepoint.rollback()
+        assert note.text == "note"
+        table.execute(notes.update().values(text="theirs"))
+        note.text = "ours"
+
+    assert run(backfill(sa.select(Item), perform, EffectBackfill), postgresql_url).in_doubt == 1
+    assert table.execute("SELECT text FROM notes") == [("theirs",)]

@@ -165,3 +165,8 @@ def _refuse_overwriting(session: UnlockedSession, _flush: object) -> None:
         for name, column in state.mapper.columns.items() if stale and state.session is session else ():
             if column in stale and (deleted or state.attrs[name].history.has_changes()):
                 raise session.guard.interrupt(ChangedMeanwhile(name))
+
+
+@sa.event.listens_for(UnlockedSession, "after_soft_rollback")
+def _forget_locks(session: UnlockedSession, _transaction: object) -> None:
+    session.stale.clear()  # PostgreSQL has released the locks that were taken since the savepoint.

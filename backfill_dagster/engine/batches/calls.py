@@ -127,7 +127,20 @@ class Group:
         """Read the rows without a lock. One that no longer matches is gone."""
         identities = [effect.identity for effect in self.effects]
         self._stored = UnlockedRows(session.guard.connection, self._tools.stored, identities)
-        self._rows = self._select.read(session, identities)
+        try:
+            self._rows = self._select.read(session, identities)
+        except sa.exc.DBAPIError:
+            raise
+        except Exception:  # A stored value does not suit its type, and only that row is to fail.
+            session.expunge_all()
+            self._rows = {}
+            for effect in self.effects:
+                try:
+                    self._rows |= self._select.read(session, [effect.identity])
+                except sa.exc.DBAPIError:
+                    raise
+                except Exception as error:
+                    effect.fail(error, "loading")
 
     def perform(
         self, session: UnlockedSession, begin: Callable[[bool], None], before_call: Callable[[], bool]
@@ -138,7 +151,8 @@ class Group:
         """
         tools, self._session, self._begin_transaction = self._tools, session, begin
         for effect in self.effects:
-            effect.state = "due" if effect.identity in self._rows else "gone"
+            if effect.state != "failed":
+                effect.state = "due" if effect.identity in self._rows else "gone"
         due = [effect for effect in self.effects if effect.state == "due"]
         session.autoflush, session.guard.on_statement = False, self._on_statement
         session.before_flush, session.on_lookup = self._before_flush, self._on_lookup
@@ -215,13 +229,21 @@ class Group:
 
     def _call_in_bulk(self, rows: dict[Effect, Any]) -> dict[Effect, Any]:
         tools, mutable = self._tools, self._tools.mutable
-        before = [{name: fingerprint(row[at]) for name, at in mutable.items()} for row in rows.values()]
-        result = tools.backfill.perform_batch(list(rows.values()))
-        if result is not None and not (isinstance(result, list | tuple) and len(result) == len(rows)):
+        before = {e: {name: fingerprint(row[at]) for name, at in mutable.items()} for e, row in rows.items()}
+        given = list(rows.values())
+        result = tools.backfill.perform_batch(given)
+        if result is None:
+            given, result = list(rows.values()), [None] * len(rows)
+        effects = {id(row): effect for effect, row in rows.items()}
+        is_whole = len(given) == len(rows) and effects.keys() == set(map(id, given))
+        if not (is_whole and isinstance(result, list | tuple) and len(result) == len(rows)):
             raise InvalidBackfill(
-                f"`perform_batch` must return None, or a list with an entry for each of its {len(rows)} rows."
+                f"`perform_batch` must return None, or a list with an entry for each of its {len(rows)} "
+                "rows, and may not add to their list or take from it."
             )
-        answered = list(zip(rows.items(), result or [None] * len(rows), before, strict=True))
+        # The handler may have sorted its list, and answers in that order.
+        pairs = [(effects[id(row)], row) for row in given]
+        answered = [(pair, answer, before[pair[0]]) for pair, answer in zip(pairs, result, strict=True)]
         for (effect, row), answer, _ in answered:
             if isinstance(answer, Exception):
                 effect.fail(answer, "performing")
@@ -229,12 +251,23 @@ class Group:
                     self._session.in_place.flag(row, forget=True)
                     self._session.expunge(row)  # Its changes are dropped.
         self.stage, answers = "saving", {}
+        self._refuse_writes_to(
+            [e.identity for (e, _), answer, _ in answered if isinstance(answer, Exception)]
+        )
         for (effect, row), answer, old in answered:
             if not isinstance(answer, Exception):
                 tools.thread.answer = answer
                 in_place = {n: row[mutable[n]] for n in old if fingerprint(row[mutable[n]]) != old[n]}
                 answers[effect] = in_place | (tools.caller.call(row) or {})
         return answers
+
+    def _refuse_writes_to(self, refused: list[KeyValue]) -> None:
+        """A refused row that committed as changed might never match the collection again."""
+        if refused and self._stale is not None:
+            with self._session.guard.watch(on=False):
+                changed = self._stored.lock(self._session.guard.connection, refused)
+            if any(columns != self._stale[identity] for identity, columns in changed.items()):
+                raise ValueError("the call wrote to a row that it then refused: write only after the answer")
 
     def _save_objects(self, rows: dict[Effect, Any], answers: dict[Effect, Any]) -> dict[Effect, Any]:
         """Turn changes into plain values if they all allow it, and else flush them."""
