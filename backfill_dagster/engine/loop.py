@@ -31,6 +31,7 @@ class Loop:
         self._pacer = Pacer(worker)
         self._progress = Progress(worker, self._pacer)
         self.stopping = Stopping(worker)
+        self._lane: str | None = None
         self._lock_budget = self._measure_lock_budget()
 
     def run(self) -> Stop | None:
@@ -89,8 +90,11 @@ class Loop:
         self._sizer.committed(size, result.rows, time_load, result.load)
         # Time spent waiting for a receiver or for a lock says nothing about the load on the database.
         self._report(result, result.seconds if handler.holds_locks and not batch.wait_for_lock else None)
-        if result.rows and handler.lanes:
-            self._pacer.say_once(lane_sentence(handler.lanes.why_plain))
+        if result.rows and handler.lanes and (lane := lane_sentence(handler.lanes.why_plain)) != self._lane:
+            self._pacer.say_once(lane)
+            # The note is written on another connection, which must not be taken for the application's.
+            self._lane, result.other_writers_mark = lane, None
+            self._lock_budget.forget_mark()
 
     def settled(self, result: BatchResult) -> None:
         self._report(result, None)

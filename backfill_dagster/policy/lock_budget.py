@@ -37,6 +37,9 @@ class LockBudget:
         if seconds is not None:
             self._quickest_commit = min(seconds, self._quickest_commit or seconds)
 
+    def forget_mark(self) -> None:
+        self._mark = None
+
     def gap_after(self, held: float, other_writers_mark: object, now: float) -> float:
         """Seconds to leave the database alone after holding it. The mark is None after a rollback."""
         if not self._single_writer:

@@ -10,6 +10,7 @@ from sqlalchemy import orm
 
 from backfill_dagster import BatchBackfill, EventKind, Refused, run_backfill
 from backfill_dagster.database.statements import statement
+from backfill_dagster.policy.lock_budget import HOLD_SECONDS, LockBudget
 from tests.engine import handlers
 from tests.engine.handlers import Handler
 from tests.support import engine_for
@@ -455,3 +456,16 @@ def test_a_random_filter_is_refused_where_rows_are_checked_again(url, table):
 def test_a_statement_shows_its_tables_and_calls_or_is_not_trusted(sql, mentions, calls, may_write):
     words = statement(sql).words
     assert (words.names["t"], words.calls, words.may_write) == (mentions, calls, may_write)
+
+
+def test_naming_the_lane_is_not_taken_for_a_write_by_the_application(sqlite_url, monkeypatch):
+    table, budgets, gap_after = Items(engine_for(sqlite_url, poolclass=sa.NullPool)), [], LockBudget.gap_after
+    table.fill(6)
+
+    def note_budget(budget, *arguments):
+        budgets.append(budget)
+        return gap_after(budget, *arguments)
+
+    monkeypatch.setattr(LockBudget, "gap_after", note_budget)
+    run_backfill(backfill(sa.select(Item), lambda self, item: {"n": 1}), sqlite_url, batch_size=2)
+    assert budgets[-1].hold_seconds >= HOLD_SECONDS
