@@ -93,6 +93,11 @@ def has_cartesian_product(select: sa.Select[Any], connection: sa.Connection) -> 
     return bool(compiled.from_linter and compiled.from_linter.lint()[0])
 
 
+def keep_error_events(_connection: sa.Connection, options: dict[str, Any]) -> None:
+    """Reflecting a MySQL table would switch them off for good, and they are how we know our own errors."""
+    options.pop("skip_user_error_events", None)
+
+
 def forget_result_columns(sql_compiler: Any) -> None:
     sql_compiler._result_columns = []
 

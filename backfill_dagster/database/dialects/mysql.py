@@ -16,6 +16,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.sql import visitors
 
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialects.base import (
     Access,
     BulkUpdate,
@@ -73,6 +74,7 @@ class MySQL(Dialect):
         arguments = {} if "connect_timeout" in self.url.query else {"connect_timeout": 5}
         engine = sa.create_engine(self.url, connect_args=arguments, **options)
         sa.event.listen(engine, "connect", _prepare_session)
+        sa.event.listen(engine, "set_connection_execution_options", compat.keep_error_events)
         return engine
 
     def begin(self, connection: sa.Connection, limits: Limits, *, write: bool) -> None:
