@@ -52,7 +52,8 @@ def test_a_queued_run_outlives_sigkill_and_sigterm(dagster, table, url, tmp_path
     assert table.column() == [1] * 100
     assert table.execute("SELECT status FROM backfill_runs") == [("completed",)]
     wait_until(lambda: "completed" in kinds())
-    assert kinds() == ["requested", "started", "interrupted", "resumed", "paused", "resumed", "completed"]
+    after_the_kill = ["interrupted", "resumed", "paused", "resumed", "completed"]
+    assert kinds() == ["requested", "started", "note", *after_the_kill]  # The note names the lane.
     assert len(dagster.instance.get_runs()) == 3
 
 
