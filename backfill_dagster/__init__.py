@@ -1,7 +1,5 @@
 """Change millions of rows in a live SQL database, as a Dagster job that survives `kill -9`."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

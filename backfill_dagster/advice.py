@@ -1,7 +1,5 @@
 """The next step after a refusal or a stop, as a value. Each interface has a `Wording` of its own."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

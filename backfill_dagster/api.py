@@ -1,7 +1,5 @@
 """Runs a backfill without a Dagster instance, for tests and scripts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """The classes that users subclass."""
 
-from __future__ import annotations
-
 import difflib
 import inspect
 import logging

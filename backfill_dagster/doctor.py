@@ -1,7 +1,5 @@
 """Checks a deployment before its first real run. This writes nothing."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial

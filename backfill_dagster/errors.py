@@ -1,7 +1,5 @@
 """Every error that the package raises on purpose. A message gives the cause and the next step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -64,7 +62,7 @@ class RetryLater(Exception):
     def __init__(self, seconds: float | str | None = None, reason: str = "") -> None:
         try:
             number = float(1 if seconds is None else seconds)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             number, reason = 1.0, reason or str(seconds)
         self.seconds, self.reason = max(number, 0.0) if math.isfinite(number) else 1.0, reason
         super().__init__(self.seconds, reason)

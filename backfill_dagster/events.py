@@ -1,7 +1,5 @@
 """What a run announces. Subscribers hear an event only after the commit that it describes."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

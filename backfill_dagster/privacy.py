@@ -1,7 +1,5 @@
 """Keeps secrets and URL passwords out of any text that is stored or shown."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Iterable, MutableMapping

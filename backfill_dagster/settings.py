@@ -1,11 +1,9 @@
 """Every setting, declared once. Flags, Launchpad config and the reference are made from these."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Mapping
 from datetime import time
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 from zoneinfo import ZoneInfo
 
 import pydantic
@@ -17,7 +15,6 @@ MOST_CALLS = 256
 Weekday = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 WEEKDAYS: tuple[Weekday, ...] = get_args(Weekday)
 Seconds = Annotated[float, Field(ge=0)]
-Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
 class FreezeWindow(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -143,7 +140,7 @@ def suggest(word: str, known: Collection[str]) -> str:
     return f"Choose from: {', '.join(sorted(known)[:30]) or '(none)'}."
 
 
-def checked(model: type[Model], values: Mapping[str, Any], where: str) -> Model:
+def checked[Model: pydantic.BaseModel](model: type[Model], values: Mapping[str, Any], where: str) -> Model:
     """Build settings, or refuse with each bad one named."""
     try:
         return model.model_validate(values)

@@ -1,7 +1,5 @@
 """What a launch asks for. The CLI, Python, Dagster's run config, the console and the queue all carry this."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto

@@ -1,7 +1,5 @@
 """The statuses of a run, what each status and stop code allows, and the summary that describes a run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import IntEnum, StrEnum, auto

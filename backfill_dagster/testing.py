@@ -1,7 +1,5 @@
 """An assertion for your own tests."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any
 

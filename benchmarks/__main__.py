@@ -1,7 +1,5 @@
 """python -m benchmarks [SECTION ...] [--databases postgresql mysql sqlite] [--repeats 3]"""
 
-from __future__ import annotations
-
 import argparse
 
 from benchmarks import (

@@ -1,7 +1,5 @@
 """The benchmark table, and the databases that hold it."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

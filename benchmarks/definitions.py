@@ -1,7 +1,5 @@
 """The code location that the Dagster benchmarks launch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import dagster as dg

@@ -1,7 +1,5 @@
 """Effects against the send-and-mark loop, which keeps no ledger, and against a slow receiver."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Iterator

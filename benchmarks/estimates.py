@@ -1,7 +1,5 @@
 """The dry run's estimate of the duration, against the real run from its start to its end."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """One job, written for the product and as each baseline: fill `slug` where it is null, and add 1 to `n`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any

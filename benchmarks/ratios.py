@@ -1,7 +1,5 @@
 """The product against hand-written loops and a single UPDATE, interleaved."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass

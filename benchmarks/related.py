@@ -1,7 +1,5 @@
 """Handlers that reach beyond their row, against the loops that people write by hand."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

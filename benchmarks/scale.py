@@ -1,7 +1,5 @@
 """Whether cost follows the job: 8 million rows, a few rows among them, and very wide rows."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Ticks of the sensor with 1,000 tenants, each of which has a queued request and an event to report."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 import time

@@ -1,7 +1,5 @@
 """Other tables and features, each beside a single UPDATE of the same table where that has a meaning."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

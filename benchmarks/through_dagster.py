@@ -1,7 +1,5 @@
 """What Dagster and the command line add, and the proof at full size: 20 kills in 8 million rows."""
 
-from __future__ import annotations
-
 import os
 import random
 import statistics

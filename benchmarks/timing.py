@@ -1,7 +1,5 @@
 """Times a job in a process of its own, alone or beside an application."""
 
-from __future__ import annotations
-
 import multiprocessing
 import random
 import resource

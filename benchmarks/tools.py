@@ -1,7 +1,5 @@
 """The product against the tools that a user would otherwise pick. Each is skipped unless it is on PATH."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import statistics

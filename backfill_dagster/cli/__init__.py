@@ -1,7 +1,5 @@
 """The `backfill` command. Dagster is imported only once a command needs the definitions."""
 
-from __future__ import annotations
-
 import click
 
 from backfill_dagster.cli import deployment, failed_rows, launches, runs, scaffold

@@ -1,7 +1,5 @@
 """The commands that look after a deployment: migrate, prune, doctor and console."""
 
-from __future__ import annotations
-
 import click
 
 from backfill_dagster.cli import text

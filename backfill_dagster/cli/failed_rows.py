@@ -1,7 +1,5 @@
 """The commands that list and settle what a run left over: failed, forget and doubts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,17 +1,13 @@
 """Options that several commands share, and the flags that are made from the settings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from backfill_dagster.errors import InvalidInput
 from backfill_dagster.params.ids import MAX_TEXT_BYTES
 from backfill_dagster.settings import GUARD_SETTINGS, LaunchSettings, checked
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 NEW_RUN_ONLY = {"dry_run", "samples", "resume", "fresh", "force", "shards"}
 _METAVARS = {"backoff": "SECONDS[,...]", "retry_until": "TIME"}
@@ -27,7 +23,7 @@ def flag_of(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def settings(without: Collection[str] = ()) -> Callable[[Command], Command]:
+def settings[Command: Callable[..., Any]](without: Collection[str] = ()) -> Callable[[Command], Command]:
     """A flag for each setting. None has a default, so that a class's own value holds unless one is given."""
 
     def add_flags(command: Command) -> Command:

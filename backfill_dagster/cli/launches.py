@@ -1,7 +1,5 @@
 """The commands that execute a backfill's Dagster job: run, resume, retry and retry-failed."""
 
-from __future__ import annotations
-
 import signal
 import socket
 import sys

@@ -1,11 +1,9 @@
 """The code location that a command works on, and the targets that its arguments choose."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
@@ -20,9 +18,6 @@ from backfill_dagster.status import Summary
 
 if TYPE_CHECKING:
     from backfill_dagster.orchestration.catalog import Catalog
-
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -70,7 +65,7 @@ class Location:
         self.problems.append(f"{subject}: {refusal}")
         click.echo(f"Error: {text.line(self.problems[-1])}", err=True)
 
-    def each(self, targets: Iterable[Target], action: Callable[[Target], Result]) -> Iterator[Result]:
+    def each[Result](self, targets: Iterable[Target], action: Callable[[Target], Result]) -> Iterator[Result]:
         """Act on each target. Among several, one that is refused is reported and the rest go on."""
         targets = list(targets)
         for target in targets:

@@ -1,7 +1,5 @@
 """Shows a launch's events on stderr: a live bar on a terminal, plain lines elsewhere."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """How every command ends: a report as text or JSON, or an error with its cause, and an exit code."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os
@@ -55,7 +53,7 @@ def wants_json() -> bool:
 def explaining_errors() -> Iterator[None]:
     try:
         yield
-    except (click.ClickException, click.Abort):
+    except click.ClickException, click.Abort:
         raise
     except Exception as error:
         if click.get_current_context().find_root().params["traceback"]:

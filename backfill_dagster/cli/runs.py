@@ -1,7 +1,5 @@
 """The commands that ask about runs or stop them: list, status, require, pause and cancel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

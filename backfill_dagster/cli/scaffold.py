@@ -1,7 +1,5 @@
 """The commands that write code: init and new. Neither ever overwrites a file."""
 
-from __future__ import annotations
-
 import keyword
 import re
 import sqlite3

@@ -1,7 +1,5 @@
 """Text for a terminal. Keys, tenants and errors come from data, so nothing in them is ever interpreted."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 from collections.abc import Iterable, Sequence

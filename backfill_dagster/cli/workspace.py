@@ -1,7 +1,5 @@
 """Finds the module that holds the definitions, where Dagster would look for it."""
 
-from __future__ import annotations
-
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The engineer's dashboard, the operator panel and /metrics, as one ASGI app."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 

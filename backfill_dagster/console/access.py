@@ -1,7 +1,5 @@
 """Runs before every page: checks the role and the origin, reads the form, and words what goes wrong."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Collection

@@ -1,7 +1,5 @@
 """What an engineer does to a run that exists. Each action records the person."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Sequence
 
@@ -47,7 +45,7 @@ def settle(context: PageContext, *, how: Callable[[Target, str, Sequence[str]], 
     """Keys travel as JSON, because a browser rewrites the line breaks in a plain value."""
     try:
         keys = [scrub(str(json.loads(value))) for value in context.form.get("key", ())]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         keys = []
     if not keys:  # to the engine, none would mean all
         raise HTTPException(400, "Tick at least one row first.")

@@ -1,7 +1,5 @@
 """Every route, with the roles that may use it."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial

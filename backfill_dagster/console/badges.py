@@ -1,7 +1,5 @@
 """How a run's state is named and coloured: for an engineer, and in plain words for an operator."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """The geometry of a line chart over time. The template draws it as SVG in a box of 100 by 100."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One request by a known person, and what that person can reach."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,7 +1,5 @@
 """The engineer's pages. These only read."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 

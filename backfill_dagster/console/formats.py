@@ -1,7 +1,5 @@
 """How numbers, times and messages are written on a page."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Between a form's fields and a launch's parameters."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass

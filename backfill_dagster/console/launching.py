@@ -1,7 +1,5 @@
 """From a form, through a check of what it would do, to a stored request. Both roles take this path."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

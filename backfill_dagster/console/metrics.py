@@ -1,7 +1,5 @@
 """The dashboard's figures for Prometheus, read from the state tables at each scrape."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 

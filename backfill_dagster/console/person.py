@@ -1,7 +1,5 @@
 """Who is behind a request, as the host sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args

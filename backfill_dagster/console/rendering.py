@@ -1,7 +1,5 @@
 """Templates, links and the headers of every page."""
 
-from __future__ import annotations
-
 import secrets
 from dataclasses import dataclass
 from functools import partial

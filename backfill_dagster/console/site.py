@@ -1,7 +1,5 @@
 """What every page of one console shares: the deployment, and the latest run of every backfill and tenant."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import defaultdict

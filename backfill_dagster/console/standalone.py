@@ -1,7 +1,5 @@
 """The console on its own: a secret link for each role stands in for a host's sign-in."""
 
-from __future__ import annotations
-
 import gc
 import hmac
 import ipaddress

@@ -1,7 +1,5 @@
 """What the server does that a statement does not show: views, functions, triggers and cascades."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """A database by URL, and transactions on it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -31,7 +29,7 @@ STATE_LIMITS = Limits()
 def dialect_for(url: str | sa.URL, schema: str | None = None) -> Dialect:
     try:
         parsed = sa.make_url(url)
-    except (sa.exc.ArgumentError, ValueError):
+    except sa.exc.ArgumentError, ValueError:
         raise InvalidInput(
             "The database URL cannot be read. It looks like postgresql://user:password@host/name, "
             "mysql://user:password@host/name or sqlite:///file.db."

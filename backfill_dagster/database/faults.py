@@ -1,7 +1,5 @@
 """Whose fault an exception is, and how to describe it without quoting a row."""
 
-from __future__ import annotations
-
 import sysconfig
 import traceback
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Health checks that hold a run as replica lag does. Each is opt-in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """JSON that keeps the digits of numbers which a float cannot hold, such as 90071992547409.93."""
 
-from __future__ import annotations
-
 import json
 import re
 import secrets

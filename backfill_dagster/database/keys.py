@@ -4,8 +4,6 @@ They bypass SQLAlchemy's type conversion in both directions, so a cursor compare
 stored value does, even where a Python round trip would change it (a SQLite datetime with a `T`).
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence

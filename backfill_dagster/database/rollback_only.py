@@ -1,7 +1,5 @@
 """A transaction that cannot commit, whatever is sent on its connection. For dry runs."""
 
-from __future__ import annotations
-
 import os
 import re
 import sqlite3

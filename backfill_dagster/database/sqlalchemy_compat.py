@@ -3,8 +3,6 @@
 Most would fail in silence if they moved, so importing this module checks that each is still there.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable
 from operator import attrgetter

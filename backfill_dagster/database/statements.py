@@ -4,8 +4,6 @@ A statement can reach a table only by naming it, or a view or function that does
 upper bound on what it touches, provided that every quote in it was understood.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What one row's handler did: its row before and after, and its writes elsewhere."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections import Counter
@@ -49,7 +47,7 @@ def changes_between(before: dict[str, Any], after: dict[str, Any], secrets: list
         if old != new:
             old, new = scrub(old, secrets), scrub(new, secrets)
             # Two long values that begin alike are shown from where they part.
-            alike = sum(1 for _ in takewhile(bool, map(operator.eq, old, new)))
+            alike = sum(1 for _ in takewhile(bool, map(operator.eq, old, new, strict=False)))
             start = alike - _CONTEXT if alike > LONGEST_VALUE - _CONTEXT else 0
             changes.append(Change(column=column, before=cut(old, start), after=cut(new, start)))
     return changes

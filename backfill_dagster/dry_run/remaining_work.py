@@ -1,7 +1,5 @@
 """A launch's plan as a dry run needs it: in words, and with the key ranges that the launch would walk."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """What a dry run found. Of a row it holds only the key and the changed values, cut short."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import pydantic

@@ -1,7 +1,5 @@
 """Databases on which nothing can commit, so that the engine's own reading code can serve a dry run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A dry run from start to report."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Calls the user's code as a real run does, in short transactions that cannot commit."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Iterator

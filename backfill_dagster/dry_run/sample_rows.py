@@ -1,7 +1,5 @@
 """Finds the first rows that a real run would work on. This takes no locks."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, field, replace
 

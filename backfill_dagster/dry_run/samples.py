@@ -1,7 +1,5 @@
 """Processes a few rows for real, reads back what became of them, and rolls back."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """Collects what the interception stopped, and scales it up to a full run."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator

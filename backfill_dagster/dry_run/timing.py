@@ -1,7 +1,5 @@
 """Times real batches, rolled back, and scales them up as the loop would behave."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time

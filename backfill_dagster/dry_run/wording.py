@@ -1,7 +1,5 @@
 """The report in words, laid out as plain text or Markdown."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

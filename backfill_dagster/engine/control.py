@@ -1,7 +1,5 @@
 """What people ask about a run and ask of it: status, queueing, pause, cancel. None of it needs a worker."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Whether a backfill is done, for whatever must wait for it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import sqlalchemy as sa

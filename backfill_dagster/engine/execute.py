@@ -1,7 +1,5 @@
 """A whole launch in this process, doing the retries and the fan-out that Dagster would."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Failed rows, rows in doubt and failed runs: listing, retrying and settling them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice

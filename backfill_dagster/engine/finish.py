@@ -1,7 +1,5 @@
 """The last step of a launch: complete the run once every shard is finished, and verify it."""
 
-from __future__ import annotations
-
 from backfill_dagster.backfill import overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.writing.session import run_hook

@@ -1,7 +1,5 @@
 """Keeps Python's garbage collector from running while a batch holds its locks."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """One launch: a spec, the target that it is for, and who is behind it."""
 
-from __future__ import annotations
-
 import getpass
 import socket
 import uuid

@@ -1,7 +1,5 @@
 """Batch after batch, asking one question in between: is there a reason to stop or wait?"""
 
-from __future__ import annotations
-
 import time
 from contextlib import closing
 

@@ -1,7 +1,5 @@
 """Takes the readings that the throttle decides on, and says what it decided."""
 
-from __future__ import annotations
-
 import time
 from datetime import timedelta
 

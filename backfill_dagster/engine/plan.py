@@ -4,8 +4,6 @@ A start, the console's check, a dry run, the executor and a schedule all ask her
 `plan` reads the stored runs. The slower questions are properties of the plan, asked once and only if needed.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

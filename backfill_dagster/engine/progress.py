@@ -1,7 +1,5 @@
 """Tells the world about committed batches: subscribers at once, the state tables every few seconds."""
 
-from __future__ import annotations
-
 import time
 
 from backfill_dagster.engine.batches.worker import BatchResult, Worker

@@ -1,7 +1,5 @@
 """One attempt on a shard: claim it, work on it, and record how that ended."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import socket

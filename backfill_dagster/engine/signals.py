@@ -1,7 +1,5 @@
 """Turns Ctrl-C and SIGTERM into a reason to stop after the batch in flight."""
 
-from __future__ import annotations
-
 import signal
 import threading
 import time

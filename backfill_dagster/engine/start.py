@@ -4,8 +4,6 @@ The plan's slow reading holds no lock. So the stored runs are read again under t
 another launch has changed them meanwhile, this one plans again.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass
 

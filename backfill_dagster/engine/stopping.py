@@ -1,7 +1,5 @@
 """A worker's reasons to stop: signals, requests, slice limits and the circuit breaker."""
 
-from __future__ import annotations
-
 import time
 from contextlib import suppress
 

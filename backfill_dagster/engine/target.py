@@ -1,7 +1,5 @@
 """A target is a backfill, for one tenant, in that tenant's database. Its hooks are called from here."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,17 +1,12 @@
 """Retries a transaction while the database is busy or restarting."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import Database
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.policy.retries import busy_delay
-
-Result = TypeVar("Result")
 
 RESTART_SECONDS = 30  # A restart or a failover takes longer than three quick retries.
 
@@ -33,7 +28,7 @@ class Backoff:
         return busy_delay(self._retries) if fault in faults.PASSING else None
 
 
-def retry_transient(database: Database, action: Callable[[], Result]) -> Result:
+def retry_transient[Result](database: Database, action: Callable[[], Result]) -> Result:
     """Run a transaction that is safe to repeat."""
     backoff = Backoff()
     while True:

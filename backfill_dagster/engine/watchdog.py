@@ -1,7 +1,5 @@
 """Cuts off a batch that hangs, in SQL or in Python."""
 
-from __future__ import annotations
-
 import ctypes
 import signal
 import threading

@@ -1,7 +1,5 @@
 """What `build_definitions` was given, for the ops, the sensor, the command line and the console."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import sys

@@ -4,8 +4,6 @@ Importing this module checks that the needed ones exist, so an untested Dagster 
 goes wrong in silence. What only improves the looks of a run is left out where Dagster no longer offers it.
 """
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A launch's spec as Dagster run config: the Launchpad's schema, the way there and back, and run requests."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from types import NoneType
 from typing import Any, get_args

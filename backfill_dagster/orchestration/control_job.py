@@ -1,7 +1,5 @@
 """The job that pauses or cancels any backfill, since Dagster's UI has no button for it."""
 
-from __future__ import annotations
-
 import zlib
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Builds a code location from backfill classes. Nothing here opens a database."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import pkgutil

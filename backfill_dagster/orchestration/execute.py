@@ -1,7 +1,5 @@
 """Executes a backfill's Dagster job from this process."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import threading

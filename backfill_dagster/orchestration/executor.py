@@ -1,7 +1,5 @@
 """The default executor: in process for one shard, and a process for each where there are more."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import signal
@@ -67,7 +65,7 @@ class _ByShards(dg.Executor):
         with _passing_sigterm_on(to_children=parallel) as sigterm:
             try:
                 yield from executor.execute(plan_context, execution_plan)
-            except (dg.DagsterExecutionInterruptedError, KeyboardInterrupt):
+            except dg.DagsterExecutionInterruptedError, KeyboardInterrupt:
                 stop = STOPS[signal.SIGTERM if sigterm.is_set() else signal.SIGINT]
                 self._store(TERMINATED if is_terminated(instance, run.run_id) else stop, run.run_id, tenant)
                 raise

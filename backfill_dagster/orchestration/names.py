@@ -1,7 +1,5 @@
 """What things are called in Dagster."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import dagster as dg

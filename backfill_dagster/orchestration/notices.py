@@ -1,7 +1,5 @@
 """Tells people of endings that they did not ask for, by mail, Slack or a webhook."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A backfill as a graph asset: plan → batches[shard] → finish."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any

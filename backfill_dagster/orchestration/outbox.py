@@ -4,8 +4,6 @@ Emitting an event and marking it are writes to two databases. So a note in Dagst
 emitting began, and a tick that finds such a note first reads back what the dead tick had emitted.
 """
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Collection, Iterator, Sequence

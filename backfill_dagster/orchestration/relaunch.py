@@ -4,8 +4,6 @@ A pending launch is a queued request, or a run whose worker died. The Dagster ru
 in a tag. Another is launched only when the last of them is over, and so is the launch that held the run.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection
 from dataclasses import dataclass

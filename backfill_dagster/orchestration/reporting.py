@@ -1,7 +1,5 @@
 """Events, summaries and advice in Dagster's terms. Whatever a user wrote goes in as text."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 from typing import Any

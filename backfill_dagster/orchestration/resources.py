@@ -1,12 +1,10 @@
 """The Dagster resources, and how they and the user's own are read outside a run."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import dagster as dg
 import pydantic
@@ -16,8 +14,6 @@ from backfill_dagster.orchestration import compat
 from backfill_dagster.privacy import scrub
 from backfill_dagster.settings import ThrottleSettings, checked, suggest
 from backfill_dagster.state.replica_lag import measured_lag
-
-Resource = TypeVar("Resource", bound=pydantic.BaseModel)
 
 
 class DatabaseResource(dg.ConfigurableResource):  # type: ignore[type-arg]
@@ -66,7 +62,7 @@ def from_environment(value: Any) -> Any:
     return os.environ[name] if isinstance(value, str) else int(os.environ[name])
 
 
-def with_environment(resource: Resource) -> Resource:
+def with_environment[Resource: pydantic.BaseModel](resource: Resource) -> Resource:
     return resource.model_copy(update={name: from_environment(value) for name, value in resource})
 
 

@@ -1,7 +1,5 @@
 """The schedule of a backfill with a `cron`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from zoneinfo import ZoneInfo
 

@@ -1,7 +1,5 @@
 """The one sensor: it reports events, keeps partitions in step, serves the queue and heals runs."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Iterator, Sequence

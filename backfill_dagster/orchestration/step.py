@@ -1,13 +1,10 @@
 """What every op does around its call to the engine: build the launch, and end in Dagster's terms."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import dagster as dg
 import sqlalchemy as sa
@@ -26,8 +23,6 @@ from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.privacy import scrub
 from backfill_dagster.status import Launcher, Stop, StopCode
 
-Result = TypeVar("Result")
-
 TERMINATED = Stop(StopCode.TERMINATED, "Terminated in Dagster.")
 CANCELED = {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED}
 POLL_SECONDS = 1
@@ -38,7 +33,9 @@ def resource_keys(cls: type[Backfill]) -> set[str]:
     return {names.CATALOG, names.DATABASE, names.LAG_MONITOR, *cls.required_resource_keys}
 
 
-def run_step(context: dg.OpExecutionContext, cls: type[Backfill], body: Callable[[Launch], Result]) -> Result:
+def run_step[Result](
+    context: dg.OpExecutionContext, cls: type[Backfill], body: Callable[[Launch], Result]
+) -> Result:
     """Errors are raised outside the handlers, so that Dagster stores no cause that could quote a row."""
     deployment, launch = _deployment(context, cls), None
     ending: Exception

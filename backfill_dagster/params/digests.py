@@ -1,7 +1,5 @@
 """The canonical form of parameters, whose digest identifies a run."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from datetime import UTC, datetime

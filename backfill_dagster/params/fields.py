@@ -1,7 +1,5 @@
 """What a `Params` model says about each field, for validation, the form and the Launchpad."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, is_dataclass
 from decimal import Decimal

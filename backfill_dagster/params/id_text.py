@@ -1,7 +1,5 @@
 """Finds the ids in pasted or uploaded text. What can be read in two ways is refused, never guessed."""
 
-from __future__ import annotations
-
 import csv
 import json
 import re
@@ -64,7 +62,7 @@ def entries(text: str, field: str, *, textual: bool) -> Iterator[Entry]:
 def _json_list(text: str) -> list[str] | None:
     try:
         items = json.loads(text, parse_int=str, parse_float=str)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     if not all(isinstance(item, str) for item in items):
         raise ValueError("the JSON list holds something other than numbers and text; keep only the ids")

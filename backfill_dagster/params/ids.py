@@ -1,7 +1,5 @@
 """`Ids`, the parameter type for a list of keys that a person pastes or uploads."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from numbers import Integral, Number
@@ -10,7 +8,6 @@ from uuid import UUID
 
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
-from typing_extensions import TypeVar
 
 from backfill_dagster.errors import InvalidBackfill
 from backfill_dagster.params.id_text import entries, problem
@@ -24,10 +21,8 @@ _WHOLE = re.compile(r"-?[0-9]{1,40}|-?[0-9]{1,15}\.00?")  # data frames export 4
 _RANGE = re.compile(r"\d+ ?(?:[-\u2013\u2014:]|\.\.+) ?\d+|[-\u2013\u2014]|\.\.+|to")
 _UUID = re.compile(r"\{?[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\}?", re.IGNORECASE)
 
-Key = TypeVar("Key", default=int)
 
-
-class Ids(list[Key]):
+class Ids[Key = int](list[Key]):
     """Distinct keys in the order given: integers, or `Ids[str]` and `Ids[UUID]`."""
 
     @classmethod

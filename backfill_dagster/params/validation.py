@@ -1,7 +1,5 @@
 """A backfill's `Params` model: validated once for every kind of launch, stored as JSON and loaded again."""
 
-from __future__ import annotations
-
 import dataclasses
 import difflib
 import json

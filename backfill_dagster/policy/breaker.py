@@ -1,7 +1,5 @@
 """The circuit breaker: too many failed rows mean that the code is wrong, not the rows."""
 
-from __future__ import annotations
-
 from collections import deque
 
 RECENT_ROWS = 200

@@ -1,7 +1,5 @@
 """The guards that `force` passes. Each gives its reason to refuse a new run, or None."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime

@@ -1,7 +1,5 @@
 """How long a batch may hold its locks, and when a single-writer database is left to the application."""
 
-from __future__ import annotations
-
 HOLD_SECONDS = 0.05
 ROUND_TRIPS = 12  # that a batch needs whatever its size
 

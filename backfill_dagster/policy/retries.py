@@ -1,7 +1,5 @@
 """When to try again: after a busy database, and after a failed attempt."""
 
-from __future__ import annotations
-
 import random
 from datetime import datetime
 

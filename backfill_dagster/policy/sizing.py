@@ -1,7 +1,5 @@
 """How many rows the next batch takes."""
 
-from __future__ import annotations
-
 FIRST_SIZE = 1_000
 SMALLEST_TUNED = 10
 LARGEST_TUNED = 50_000

@@ -1,7 +1,5 @@
 """From a health reading and recent batch times to the pace of the next batch."""
 
-from __future__ import annotations
-
 import statistics
 from collections import deque
 from dataclasses import dataclass

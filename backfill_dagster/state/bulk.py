@@ -1,7 +1,5 @@
 """Statements on many rows of the ledger or the failures, in the form that each server runs quickly."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """When a run's workers may call the receiver. Times are by the server's clock, which they all share."""
 
-from __future__ import annotations
-
 import sqlalchemy as sa
 
 from backfill_dagster.database.dialects.base import Dialect

@@ -1,7 +1,5 @@
 """Column types of the state tables. Released migrations use them, so their DDL must not change."""
 
-from __future__ import annotations
-
 import json
 from datetime import UTC, datetime
 from typing import Any

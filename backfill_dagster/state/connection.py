@@ -1,7 +1,5 @@
 """Reads the state tables at whichever version they have, so that no caller has to ask."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A run's counters. They move only by differences, in the transaction that changed the rows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """The stored history of runs, which is also the sensor's outbox."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ A row in doubt is listed until a person settles it, whatever became of its run. 
 once its run is abandoned, unless a person released it: that effect is known to be owed.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Records rows that failed or are in doubt. Each change returns how the run's counters move."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Whether a worker is alive. A wrong answer cannot change a row twice, because every batch is fenced."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

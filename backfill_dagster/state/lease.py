@@ -1,7 +1,5 @@
 """A worker's hold on one shard, and the fence around each of its transactions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

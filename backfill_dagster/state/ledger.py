@@ -5,8 +5,6 @@ A model may declare them in another order later, so a row is looked for in every
 Each later order has a scope of its own, where (1, 2) cannot be taken for the row that was (1, 2) before.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import uuid

@@ -1,7 +1,5 @@
 """Creates and upgrades the state tables."""
 
-from __future__ import annotations
-
 import importlib
 import io
 from typing import Any

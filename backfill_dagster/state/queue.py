@@ -1,7 +1,5 @@
 """Launches that wait for the sensor. A request is added, taken up by one or more launches, and closed."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Collection
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """Measures replica lag by reading our own checkpoints back, which needs no monitoring grant."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Stored runs. Every change of status goes through `change_status`, under the scope's lock."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass

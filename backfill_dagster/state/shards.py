@@ -1,7 +1,5 @@
 """A run's key ranges: their cursors, their counters, and whether a live worker holds each."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -4,8 +4,6 @@ The tables may be absent, at an older version, or current. Reading never changes
 empty, and older ones as they are. The first write creates or migrates them.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Reads runs as people should see them: a dead worker looks dead, and a stop request counts."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import timedelta

@@ -3,8 +3,6 @@
 A column that a later version added says so in `since`, and reads as NULL until the tables are migrated.
 """
 
-from __future__ import annotations
-
 import sqlalchemy as sa
 
 from backfill_dagster.state.columns import TABLE_OPTIONS, Document, LongText, Moment, Serial

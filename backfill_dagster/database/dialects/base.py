@@ -1,7 +1,5 @@
 """What differs between servers. Each subclass answers the same questions."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """MySQL and MariaDB. Settings last for the session, and our sessions are never shared."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

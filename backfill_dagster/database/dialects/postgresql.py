@@ -1,7 +1,5 @@
 """PostgreSQL. Every setting is local to its transaction, so that none leaks through a pooler."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Whether a replica has caught up, for when no run is writing checkpoints to read back."""
 
-from __future__ import annotations
-
 import sqlalchemy as sa
 
 _POSITION = {"postgresql": "SELECT pg_current_wal_flush_lsn()::text", "mysql": "SELECT @@gtid_executed"}

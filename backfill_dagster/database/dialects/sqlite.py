@@ -1,7 +1,5 @@
 """SQLite. A write transaction locks the whole file, so there are no row locks to take or to yield."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The user's SELECT, checked and made ready to be cut into windows."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter

@@ -1,7 +1,5 @@
 """Questions about the whole collection, asked once when a run starts."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Whether each batch seeks to its rows, or scans or sorts the table again. This only reads."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Chooses the columns that identify a row and those that are walked, from the table as it really is."""
 
-from __future__ import annotations
-
 import operator
 import warnings
 from collections.abc import Sequence

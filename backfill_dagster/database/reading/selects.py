@@ -1,7 +1,5 @@
 """Takes the user's SELECT apart, and refuses one that cannot be cut into windows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID

@@ -1,7 +1,5 @@
 """Chooses each batch's key range before any row is locked."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace

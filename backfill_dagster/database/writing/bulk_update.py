@@ -1,7 +1,5 @@
 """Writes the new values of many rows with as few statements as their types allow."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any

@@ -1,7 +1,5 @@
 """Calls a handler on one row, and turns what it returned or changed in place into the row's new values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds documents, arrays and sets that were changed in place, which SQLAlchemy does not notice."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +28,7 @@ def fingerprint(value: object) -> bytes:
     """Unlike `==`, this tells 1 from True inside a document."""
     try:
         return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except pickle.PicklingError, TypeError, AttributeError:
         return repr(getattr(value, "__dict__", None) or value).encode()
 
 

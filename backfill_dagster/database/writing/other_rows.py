@@ -4,8 +4,6 @@ Before a flush each such row is locked, and read again. If it still holds
 what was loaded, nothing can be lost. If not, the batch starts again, with that row locked from the start.
 """
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Turns the first lazy load of a relationship into one load for the whole window."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, cast

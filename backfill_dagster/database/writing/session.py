@@ -1,7 +1,5 @@
 """The `self.session` of a backfill."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import cache

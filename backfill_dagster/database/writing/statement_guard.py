@@ -1,7 +1,5 @@
 """Watches the statements that the user's code sends on the batch's connection."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

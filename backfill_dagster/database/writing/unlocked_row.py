@@ -5,8 +5,6 @@ saw is stale, and a new value for a stale column is refused. A SQL expression re
 never conflicts.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Refuses a new value that the server would change without a word."""
 
-from __future__ import annotations
-
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any

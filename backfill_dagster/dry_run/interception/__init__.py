@@ -1,7 +1,5 @@
 """Stop and count whatever a handler sends out of the process."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 

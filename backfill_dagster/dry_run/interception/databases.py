@@ -1,7 +1,5 @@
 """Let plain reads through other database connections, and block every other statement."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Block the creating, changing and removing of files. Those that `tempfile` makes are scratch, and pass."""
 
-from __future__ import annotations
-
 import os
 import sys
 import tempfile

@@ -1,7 +1,5 @@
 """Put replacements in place while any guarded block is open, and take them out again."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import gc

@@ -1,19 +1,16 @@
 """The record of one guarded block, and the answer to "is the running code inside one?"."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 from backfill_dagster.errors import BackfillError
 
 Kind = Literal[
     "mail", "http", "job", "subprocess", "socket", "database", "file", "grpc", "thread", "unwatched"
 ]
-State = TypeVar("State")
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Interceptor:
         self.own |= {getattr(connection, "dbapi_connection", connection): do_nothing for connection in own}
         self._states: dict[type, Any] = {}
 
-    def state(self, kind: type[State]) -> State:
+    def state[State](self, kind: type[State]) -> State:
         """The one instance of `kind` that lasts as long as this block."""
         state: State = self._states.get(kind) or self._states.setdefault(kind, kind())
         return state

@@ -1,7 +1,5 @@
 """Answer smtplib as a willing server would."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

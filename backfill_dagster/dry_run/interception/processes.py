@@ -1,7 +1,5 @@
 """Block new processes, and signals and work for those that run already."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

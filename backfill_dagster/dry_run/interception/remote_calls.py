@@ -1,7 +1,5 @@
 """Block queued jobs and gRPC calls, by name."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -4,8 +4,6 @@ Data is refused before it enters any buffer or TLS session, so nothing is sent l
 stays usable.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import socket

@@ -1,7 +1,5 @@
 """Tell from its text whether a statement is certain to change nothing. Doubt means no."""
 
-from __future__ import annotations
-
 import re
 
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`""")

@@ -1,7 +1,5 @@
 """Make the guard follow a handler's work into other threads, and leave all other work alone."""
 
-from __future__ import annotations
-
 import asyncio
 import ctypes
 import logging.handlers

@@ -1,7 +1,5 @@
 """Answer HTTP clients with an empty success, above their connection pools, which stay untouched."""
 
-from __future__ import annotations
-
 import io
 import sys
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """How soon, and how many at once, a worker may call the receiver: `rate_limit` and `RetryLater`."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

@@ -1,7 +1,5 @@
 """Loads claimed rows, calls `perform` or `perform_batch` on them, and works out what is to be saved."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence

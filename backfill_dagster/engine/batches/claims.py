@@ -5,8 +5,6 @@ call is put off gets its claim undone, and the pass moves back to just before it
 settled meanwhile are in the ledger or on the run's list, so a later batch knows to pass over them.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -4,8 +4,6 @@ Only the worker's own thread claims, so the pass moves in order. Whatever ends t
 claims, and the calls in flight are still waited for and settled.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable

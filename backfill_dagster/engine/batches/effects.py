@@ -1,7 +1,5 @@
 """The handler of an EffectBackfill: the batch's hooks, around calls that commit by themselves."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 import sqlalchemy as sa

@@ -4,8 +4,6 @@ Nothing is written until every handler has returned and the rows have been shown
 handler saw what it would have seen alone, and a row that fails is left out by not being written.
 """
 
-from __future__ import annotations
-
 import time
 from itertools import groupby
 from typing import Any

@@ -1,7 +1,5 @@
 """A handler runs the user's code for one window. Real runs and dry runs share them."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar

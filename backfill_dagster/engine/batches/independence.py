@@ -4,8 +4,6 @@ A handler may change plain columns of its own row, read tables that the batch do
 objects that it does not read. Whatever is not on the list raises NotIndependent.
 """
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Watches the handlers of one window for any sign that its rows depend on each other."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What the three kinds of backfill have in common when they work on a window."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

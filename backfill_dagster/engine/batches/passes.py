@@ -1,7 +1,5 @@
 """A pass chooses the rows that a worker goes over, and owns the record of how far it has got."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """One batch, of any kind and in any pass: fence, window, lock, handle, write, checkpoint."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """What to do about a batch that rolled back."""
 
-from __future__ import annotations
-
 import time
 
 from backfill_dagster.database import faults

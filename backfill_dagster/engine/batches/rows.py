@@ -6,8 +6,6 @@ while rows are independent. It commits nothing until that is shown for a whole w
 gives up can start again in the plain lane.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass

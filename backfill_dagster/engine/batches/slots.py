@@ -1,7 +1,5 @@
 """Where calls run: in the worker's own thread, or in threads that each have a connection."""
 
-from __future__ import annotations
-
 import contextvars
 import queue
 import threading

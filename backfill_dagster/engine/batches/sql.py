@@ -1,7 +1,5 @@
 """Works on a window with set-based SQL: the `Batch` that `process_batch` gets."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -125,7 +123,9 @@ class WindowBatch:
                     sa.select(*key).group_by(*key).having(sa.func.count() > 1)
                 ).first():
                     raise ValueError("the join gives the row several matches, so its new value is ambiguous")
-                update = sa.update(collection.table).where(*map(operator.eq, identity.columns, key))
+                update = sa.update(collection.table).where(
+                    *map(operator.eq, identity.columns, key, strict=True)
+                )
                 unwritten -= self._connection.execute(update.values(assignments | values)).rowcount
         if unwritten:
             raise ValueError("the row no longer has a match in the join, so it has no new value")

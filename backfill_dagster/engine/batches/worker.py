@@ -1,7 +1,5 @@
 """A worker holds one shard, and fences every transaction that it makes there."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

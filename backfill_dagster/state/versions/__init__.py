@@ -1,7 +1,5 @@
 """One module for each version of the state schema. A released one never changes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import sqlalchemy as sa

@@ -1,7 +1,5 @@
 """The first schema."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import sqlalchemy as sa

@@ -1,7 +1,5 @@
 """Adds nullable columns only, so a worker of version 1 that is still running is not disturbed."""
 
-from __future__ import annotations
-
 import sqlalchemy as sa
 from alembic.operations import Operations
 
