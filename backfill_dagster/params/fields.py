@@ -54,7 +54,19 @@ def describe(model: type[BaseModel] | None) -> list[ParameterField]:
 
 @cache
 def fields_of(model: type[BaseModel]) -> dict[str, ParameterField]:
-    return {name: _field(name, info) for name, info in model.model_fields.items()}
+    return {name: _field(name, info) for name, info in _resolved_fields(model).items()}
+
+
+def _resolved_fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
+    """An annotation may name a type that is defined after the model, and pydantic leaves that open."""
+    try:
+        model.model_rebuild()
+    except pydantic.PydanticUndefinedAnnotation as error:
+        raise InvalidBackfill(
+            f"{model.__qualname__} uses the type `{error.name}`, which is not defined when it runs. "
+            "Import it at the top of its module, outside `if TYPE_CHECKING`."
+        ) from None
+    return model.model_fields
 
 
 def _field(name: str, info: FieldInfo) -> ParameterField:
@@ -123,7 +135,7 @@ def _holds_secret(annotation: Any, seen: list[Any]) -> bool:
         if issubclass(origin, (SecretStr, pydantic.SecretBytes, pydantic.Secret)):
             return True
         if issubclass(origin, BaseModel):
-            inner += [info.annotation for info in origin.model_fields.values()]
+            inner += [info.annotation for info in _resolved_fields(origin).values()]
         elif is_dataclass(origin) or issubclass(origin, dict):
             inner += get_type_hints(origin).values()
     return any(_holds_secret(member, seen) for member in inner)

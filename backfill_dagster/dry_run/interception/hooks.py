@@ -107,6 +107,7 @@ class Installation:
         return spec
 
     def _install(self) -> None:
+        gc.collect()  # Under guard, the finalizers of older garbage would be blocked and blamed on a handler.
         if not self._is_auditing:
             # Python cannot remove an audit hook. Outside a guarded block ours does nothing.
             sys.addaudithook(self._audit)

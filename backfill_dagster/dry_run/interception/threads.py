@@ -110,9 +110,9 @@ def _awaited(interceptor: Interceptor, name: str, work: Callable[..., Any]) -> C
 
 
 def _start_bare(
-    interceptor: Interceptor, original: Callable[..., Any], work: Callable[..., Any], *rest: Any
+    interceptor: Interceptor, original: Callable[..., Any], work: Callable[..., Any], *args: Any, **kw: Any
 ) -> Any:
-    return original(_awaited(interceptor, "a bare thread", work), *rest)
+    return original(_awaited(interceptor, "a bare thread", work), *args, **kw)
 
 
 def _add_callback(
@@ -192,7 +192,7 @@ def _get(interceptor: Interceptor | None, original: Callable[..., Any], inbox: q
         if sender is not None:
             sender.state(_Background).borrowed.add(threading.current_thread())
         active.set(sender)
-    _claim(inbox, item)  # last, so that `settle` always sees either the item or the thread
+    _claim(inbox, item)  # This is last, so that the block's end always sees the item or the thread.
     return item
 
 
@@ -233,7 +233,7 @@ def _log(
 
 HOOKS: list[Hook] = [
     Patch("threading", "Thread", "start", _start),
-    Patch("_thread", "", "start_new_thread", _start_bare),
+    Patch("_thread", "", "start_new_thread start_joinable_thread", _start_bare),
     Patch("concurrent.futures.thread", "ThreadPoolExecutor", "submit", _submit),
     Patch("concurrent.futures", "Future", "add_done_callback", _add_callback),
     Patch("multiprocessing.pool", "ThreadPool", "__init__", let_through),
