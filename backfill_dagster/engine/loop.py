@@ -102,9 +102,9 @@ class Loop:
         return self.stopping.reason() is not None or self._pacer.holds()
 
     def wait(self, seconds: float, why: str | None) -> bool:
-        self._pacer.receiver_sentence = why
+        self._pacer.receiver_sentence, until = why, time.monotonic() + seconds
         self._progress.report_if_due()
-        stop = self.stopping.wait(seconds, held=why is not None)
+        stop = self.stopping.wait(until - time.monotonic(), held=why is not None)
         self._pacer.receiver_sentence = None
         if stop:
             self.stop(stop)

@@ -50,29 +50,36 @@ def staying_alive(database: Database, worker: str, seconds: float) -> Iterator[N
                     path.unlink()
         return
     finished = threading.Event()
-    threading.Thread(target=_beat, args=(database, worker, seconds, finished), daemon=True).start()
+    # It connects before the work starts, since calls in flight may take all that the server has left.
+    arguments = (database, database.connect(), worker, seconds, finished)
+    threading.Thread(target=_beat, args=arguments, daemon=True).start()
     try:
         yield
     finally:
         finished.set()
 
 
-def _beat(database: Database, worker: str, seconds: float, finished: threading.Event) -> None:
+def _beat(
+    database: Database, connection: sa.Connection, worker: str, seconds: float, finished: threading.Event
+) -> None:
     renew = (
         heartbeats.update()
         .where(heartbeats.c.worker == worker)
         .values(expires=database.dialect.clock + seconds)
     )
-    interval = min(seconds / 6, 1)
-    while not finished.wait(interval):
+    pause = interval = min(seconds / 6, 1)
+    while True:
         # Each beat commits by itself, so a worker that freezes never keeps this row locked.
-        with suppress(Exception), database.connect() as connection:  # whatever broke, connect again
-            connection.execution_options(
-                isolation_level="AUTOCOMMIT", schema_translate_map={None: database.schema}
-            )
+        with suppress(Exception), database.connect() if connection.closed else connection as connection:
             try:
-                connection.execute(renew)
-                while not finished.wait(interval):
+                connection.execution_options(
+                    isolation_level="AUTOCOMMIT", schema_translate_map={None: database.schema}
+                )
+                while not finished.wait(pause):
                     connection.execute(renew)
+                    pause = interval
             finally:
                 connection.invalidate()  # the pool would hand it on with another isolation level
+        if finished.wait(interval):
+            return
+        pause = 0  # Whatever broke, connect again and beat at once.

@@ -1,12 +1,16 @@
-"""How soon, and how many at once, a worker may call the receiver: `rate_limit` and `RetryLater`."""
+"""How soon, and how many at once, a worker may call the receiver: `rate_limit` and `RetryLater`.
+
+A turn is a moment at which one call may start. The worker reserves it first and waits for it unclaimed, so
+that a stop, a kill or another worker's hold finds the row still due. It claims just in time for the turn.
+"""
 
 import math
 import threading
 import time
 from collections import deque
+from typing import NamedTuple
 
 from backfill_dagster.engine.batches.worker import Worker
-from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.errors import RetryLater
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state.call_times import CallTimes
@@ -14,11 +18,16 @@ from backfill_dagster.state.lease import Checkpoint
 from backfill_dagster.status import Stop, StopCode
 
 # Calls reach the receiver with unequal delays, so they are spaced a little wider than the limit asks.
-# A call that would use up more than a part of that margin gives up its turn and takes a new one.
+# A call that would use up more than a part of that margin gives up its turn and takes a later one.
 MARGIN, LATEST_START = 1.05, 0.015
-CLAIM_AHEAD = 0.05  # A row is claimed and loaded this long before its turn.
+SLACK = 0.02  # A row is to be claimed and loaded this long before its turn.
 RESERVED_SECONDS = 0.05  # At a high rate, one transaction reserves the turns of this long.
 SHORTEST_REST = 0.05
+
+
+class Turn(NamedTuple):
+    starts: float
+    taken: float
 
 
 class CallRate:
@@ -27,9 +36,11 @@ class CallRate:
         self._worker, self._times = worker, CallTimes(worker.database.dialect, worker.run.id)
         limit = worker.settings.rate_limit
         self.interval = MARGIN / limit if limit else 0.0
-        self._turns: deque[float] = deque()
+        self._tolerance = LATEST_START * max(1, self.interval)
+        self._turns: deque[float] = deque()  # Reserved, and not yet given to a call.
         self._lock = threading.Lock()
-        self._lead = self._claim_at = self._held_until = 0.0
+        self._seconds_to_reserve = self._held_until = 0.0
+        self._seconds_to_load = SLACK  # From taking a turn to being ready for it, at the slowest of late.
         self._width = float(worker.settings.concurrency)
         self._known_hold: float | None = None
         self._refused_since: float | None = None
@@ -45,8 +56,30 @@ class CallRate:
         held = time.monotonic() < self._held_until
         return f"The receiver asks for a rest ({self._words})." if held else None
 
+    @property
+    def _ahead(self) -> float:
+        return self._seconds_to_load * 1.25 + SLACK
+
     def seconds_to_claim(self) -> float:
-        return max(self._claim_at, self._held_until) - time.monotonic()
+        """It reserves turns if none is left, so ask only when there is a row to claim and a slot for it."""
+        if (held := self._held_until - time.monotonic()) > 0 or not self.interval:
+            return held
+        while True:
+            with self._lock:
+                self._drop_turns_before(time.monotonic() + self._seconds_to_load)
+                if self._turns:
+                    return self._turns[0] - self._ahead - time.monotonic()
+            self._reserve()
+
+    def take_turn(self) -> Turn | None:
+        """The next turn, if it is time to claim for it."""
+        return self._take_turn(needing=self._seconds_to_load)
+
+    def _take_turn(self, *, needing: float) -> Turn | None:
+        with self._lock:
+            self._drop_turns_before((moment := time.monotonic()) + needing)
+            near = self._turns and self._turns[0] <= moment + self._ahead
+            return Turn(self._turns.popleft(), moment) if near else None
 
     def may_claim(self, opened: Checkpoint) -> bool:
         if opened.calls_held_until != self._known_hold:
@@ -55,34 +88,31 @@ class CallRate:
             self._known_hold = opened.calls_held_until
         return time.monotonic() >= self._held_until
 
-    def claimed(self) -> None:
-        self._claim_at = max(self._claim_at, time.monotonic() - CLAIM_AHEAD) + self.interval
-
-    def await_turn(self) -> bool:
-        """Block, in the call's thread, until it may start. False if it has to be put off."""
-        while self.interval and time.monotonic() >= self._held_until:
-            turn = self._take_turn()
-            time.sleep(max(0, turn - time.monotonic()))
-            if time.monotonic() - turn <= LATEST_START:
+    def await_turn(self, turn: Turn | None) -> bool:
+        """Sleep, in the call's thread, for the moment that is left. False if the call has to be put off."""
+        if turn:
+            known = self._seconds_to_load  # One claim that waited for a lock must not make all others early.
+            self._seconds_to_load = max(min(time.monotonic() - turn.taken, 2 * known + SLACK), 0.9 * known)
+        while turn:
+            time.sleep(max(0, turn.starts - time.monotonic()))
+            if time.monotonic() - turn.starts <= self._tolerance:
                 break
-        return time.monotonic() >= self._held_until
+            turn = self._take_turn(needing=0)
+        return bool(turn or not self.interval) and time.monotonic() >= self._held_until
 
-    def _take_turn(self) -> float:
-        with self._lock:
-            while self._turns and self._turns[0] < time.monotonic() - LATEST_START / 2:
-                self._turns.popleft()
-            if not self._turns:
-                retry_transient(self._worker.database, self._reserve)
-            turn = self._turns.popleft()
-            self._claim_at = max(self._claim_at, turn + self.interval - CLAIM_AHEAD)
-            return turn
+    def _drop_turns_before(self, moment: float) -> None:
+        while self._turns and self._turns[0] < moment - self._tolerance / 2:
+            self._turns.popleft()
 
     def _reserve(self) -> None:
-        count, began = math.ceil(RESERVED_SECONDS / self.interval), time.monotonic()
-        with self._worker.database.writing() as connection:
-            first = self._times.reserve(connection, count * self.interval, self._lead) + time.monotonic()
-        self._lead = min(1, time.monotonic() - began)  # A turn must not be over before it is committed.
-        self._turns.extend(first + number * self.interval for number in range(count))
+        worker, count = self._worker, math.ceil(RESERVED_SECONDS / self.interval)
+        lead, began = self._seconds_to_reserve + self._seconds_to_load, time.monotonic()
+        with worker.transaction(worker.waiting_limits):
+            first = self._times.reserve(worker.connection, count * self.interval, lead) + time.monotonic()
+        # A turn must not be over before it is committed.
+        self._seconds_to_reserve = min(time.monotonic() - began, 2 * lead + SLACK)
+        with self._lock:
+            self._turns.extend(first + number * self.interval for number in range(count))
 
     def answered(self) -> None:
         self._refused_since = None
@@ -105,5 +135,6 @@ class CallRate:
         )
 
     def share_hold(self) -> None:
-        with self._worker.database.writing() as connection:
-            self._times.hold(connection, min(self._lag_timeout, self._held_until - time.monotonic()))
+        worker, seconds = self._worker, min(self._lag_timeout, self._held_until - time.monotonic())
+        with worker.transaction(worker.waiting_limits):
+            self._times.hold(worker.connection, seconds)

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.writing.statement_guard import StatementGuard
-from backfill_dagster.engine.batches.call_rate import CallRate
+from backfill_dagster.engine.batches.call_rate import CallRate, Turn
 from backfill_dagster.engine.batches.calls import GROUP_SECONDS, LARGEST_GROUP, Effect, Group, Tools
 from backfill_dagster.engine.batches.claims import Step, WindowClaims
 from backfill_dagster.engine.batches.effects import rows_in_bulk, rows_of
@@ -66,6 +66,7 @@ class Dispatcher:
         self._batch_fence, self._between_transactions = batch_fence, between_transactions
         self._slots = Slots(worker, self._rate)
         self._group_size, self._quick_calls = 1, 0
+        self._call_turn: Turn | None = None  # Of the rows that are being claimed.
 
     @property
     def batch_open(self) -> bool:
@@ -88,7 +89,7 @@ class Dispatcher:
         with self._between_transactions():
             while len(self._slots) or (claims.due and not self._ending):
                 try:
-                    self._turn()
+                    self._advance()
                 except LeaseLost:
                     raise
                 except (Exception, BatchTimeout) as error:
@@ -102,16 +103,17 @@ class Dispatcher:
         outcome = Outcome(unreached=set(claims.identities))
         return Handled(outcome, whole=not claims.due, settled=claims.rows_behind)
 
-    def _turn(self) -> None:
-        wait = self._rate.seconds_to_claim()
-        if ended := self._slots.collect(min(max(wait, 0), POLL) if self._free_slots() else POLL):
+    def _advance(self) -> None:
+        wait = min(max(self._seconds_to_claim(), 0), POLL) if self._free_slots() else POLL
+        if ended := self._slots.collect(wait):
             self._settle(ended)
-        elif not self._free_slots():
-            return
-        elif wait > 0 and not len(self._slots):
-            self._ending = self._supervisor.wait(wait, self._rate.why_held)
         elif claiming := self._next_rows():
             self._take(Step(claiming=claiming))
+        elif self._free_slots() and not len(self._slots):
+            self._ending = self._supervisor.wait(self._seconds_to_claim(), self._rate.why_held)
+
+    def _seconds_to_claim(self) -> float:
+        return self._retrying(self._rate.seconds_to_claim)
 
     def _free_slots(self) -> int:
         """Those that there is work for."""
@@ -119,9 +121,12 @@ class Dispatcher:
         return 0 if self._ending else max(0, min(free, math.ceil(len(self._claims.due) / self._group_size)))
 
     def _next_rows(self) -> list[Effect]:
-        if not (free := self._free_slots()) or self._rate.seconds_to_claim() > 0:
+        if not (free := self._free_slots()) or self._rate.why_held:
             return []
         groups = self._slots.prepare(1 if self._rate.interval else free)
+        if self._rate.interval:
+            self._call_turn = self._rate.take_turn()
+            groups *= self._call_turn is not None
         return list(islice(self._claims.due, groups * self._group_size))
 
     def _settle(self, groups: list[Group]) -> None:
@@ -158,10 +163,13 @@ class Dispatcher:
         self._after(step)
 
     def _commit(self, step: Step) -> None:
+        self._retrying(partial(self._claims.take, step, self._may_claim))
+
+    def _retrying[Result](self, transaction: Callable[[], Result]) -> Result:
         backoff = Backoff()
         while True:
             try:
-                return self._claims.take(step, self._may_claim)
+                return transaction()
             except Exception as error:
                 fault = faults.classify(self._worker.database.dialect, error)
                 ours = fault is Fault.LOCKED and self._slots.any_in_transaction()  # `timeout` bounds that.
@@ -183,12 +191,11 @@ class Dispatcher:
             self._take(Step({group: group.effects for group in groups}))
             return
         for group in groups:
-            self._rate.claimed()
-            self._slots.start(group, self._claims)
+            self._slots.start(group, self._claims, self._call_turn)
 
     def _report(self, result: BatchResult) -> None:
         self._supervisor.settled(result)
-        self._ending |= self._supervisor.should_end_batch()
+        self._ending |= self._retrying(self._supervisor.should_end_batch)
 
     def _may_claim(self, opened: Checkpoint) -> bool:
         self._ending |= opened.stop_requested or self._worker.launch.interruption() is not None
@@ -206,7 +213,7 @@ class Dispatcher:
                 self._supervisor.stop(stop)
                 self._ending = True
             with suppress(sa.exc.DBAPIError, Unreachable):  # The other workers will be refused themselves.
-                self._rate.share_hold()
+                self._retrying(self._rate.share_hold)
         quick = not errors and group.seconds < QUICK_SECONDS
         self._quick_calls = self._quick_calls + 1 if quick else 0
         if self._tools.backfill.idempotent and not (self._rate.interval or self._tools.in_bulk):

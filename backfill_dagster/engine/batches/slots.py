@@ -15,13 +15,16 @@ from backfill_dagster.database.connect import end_read, roll_back
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.unlocked_row import UnlockedSession
-from backfill_dagster.engine.batches.call_rate import CallRate
+from backfill_dagster.engine.batches.call_rate import CallRate, Turn
 from backfill_dagster.engine.batches.calls import Effect, Group, call_session
 from backfill_dagster.engine.batches.claims import WindowClaims
 from backfill_dagster.engine.batches.worker import Worker
 from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.errors import BackfillError, Unreachable
 from backfill_dagster.state.shards import slot_name
+
+SPARE_CONNECTIONS = 2  # These stay in the pool, for the worker's reports, health checks and last words.
+KEPT_SHARE = 0.75  # Of its slots, by a worker that finds the server full. The application needs room too.
 
 
 class Slot:
@@ -31,7 +34,8 @@ class Slot:
         self._worker, self._rate, self._database = worker, rate, worker.database
         self._guard, self._limits = worker.guard, worker.waiting_limits
 
-    def run(self, group: Group, claims: WindowClaims) -> None:
+    def run(self, group: Group, claims: WindowClaims, turn: Turn | None) -> None:
+        self._turn = turn
         try:
             with call_session(self._guard) as session:
                 retry_transient(self._database, partial(self._load, session, group))
@@ -53,7 +57,7 @@ class Slot:
             yield
 
     def _before_call(self) -> bool:
-        if not self._rate.await_turn():
+        if not self._rate.await_turn(self._turn):
             return False
         if self._timed:
             return self._worker.launch.interruption() is None
@@ -107,22 +111,30 @@ class ThreadSlot(Slot):
     """A thread cannot be stopped, so one that hangs is abandoned: it may neither call nor commit again."""
 
     def __init__(
-        self, worker: Worker, rate: CallRate, number: int, finished: queue.SimpleQueue[ThreadSlot]
+        self,
+        worker: Worker,
+        rate: CallRate,
+        number: int,
+        finished: queue.SimpleQueue[ThreadSlot],
+        writer: threading.Lock,
     ) -> None:
         super().__init__(worker, rate)
         self._guard = StatementGuard(worker.database.connect(), worker.database.dialect, worker.collection)
         self.number = number
         self._limits = replace(self._limits, worker=slot_name(worker.connection, worker.lease.worker, number))
         self._finished, self._lock = finished, threading.Lock()
-        self._work: queue.SimpleQueue[WindowClaims | None] = queue.SimpleQueue()
+        self._writer, self._is_writer = writer, False
+        if worker.database.dialect.single_writer:  # Another worker's call may hold the file for this long.
+            self._limits = replace(self._limits, lock=max(self._limits.lock, worker.settings.timeout))
+        self._work: queue.SimpleQueue[tuple[Group, WindowClaims, Turn | None] | None] = queue.SimpleQueue()
         self._deadline: float | None = None
         self._abandoned = False
         self.crash: BaseException | None = None
         threading.Thread(target=contextvars.copy_context().run, args=[self._serve], daemon=True).start()
 
-    def start(self, group: Group, claims: WindowClaims) -> None:
+    def start(self, group: Group, claims: WindowClaims, turn: Turn | None) -> None:
         self.group = group
-        self._work.put(claims)
+        self._work.put((group, claims, turn))
 
     def close(self) -> None:
         self._work.put(None)
@@ -145,16 +157,19 @@ class ThreadSlot(Slot):
                         self._driver.rollback()
                     else:
                         self._database.dialect.cancel(self._database.engine, self._driver)
+            self._stop_writing()
             return group
 
     def _serve(self) -> None:
         try:
-            while claims := self._work.get():
+            while work := self._work.get():
                 try:
-                    self.run(self.group, claims)
+                    self.run(*work)
                 except BaseException as error:  # Such as SystemExit, which would end only this thread.
                     self.group.fail(error)
                     self.crash = error
+                with self._lock:
+                    self._stop_writing()
                 self._finished.put(self)
         finally:
             self._guard.connection.invalidate()  # The pool must not hand on this worker's session settings.
@@ -169,7 +184,7 @@ class ThreadSlot(Slot):
             self._set_deadline(None)
 
     def _before_call(self) -> bool:
-        if not self._rate.await_turn():
+        if not self._rate.await_turn(self._turn):
             return False
         self._set_deadline(time.monotonic() + self._worker.settings.timeout)
         return True
@@ -177,7 +192,23 @@ class ThreadSlot(Slot):
     def _begin(self, write: bool) -> None:
         if self._abandoned:
             raise BatchTimeout
-        super()._begin(write)
+        if not (write and self._database.dialect.single_writer) or self._is_writer:
+            return super()._begin(write)
+        # Calls that write queue for the one lock. One that gave up here would be in doubt, though it may
+        # have sent nothing yet, so the wait counts against neither `lock_timeout` nor `timeout`.
+        deadline, queued = self._deadline, time.monotonic()
+        self._set_deadline(None)
+        self._writer.acquire()
+        self._is_writer = True
+        try:
+            super()._begin(write)
+        finally:
+            self._set_deadline(deadline and deadline + time.monotonic() - queued)
+
+    def _stop_writing(self) -> None:
+        if self._is_writer:
+            self._is_writer = False
+            self._writer.release()
 
     def _set_deadline(self, deadline: float | None) -> None:
         with self._lock:
@@ -194,6 +225,7 @@ class Slots:
         self._busy: set[ThreadSlot] = set()
         self._finished: queue.SimpleQueue[ThreadSlot] = queue.SimpleQueue()
         self._ended: list[Group] = []
+        self._writer = threading.Lock()
         self.most = worker.settings.concurrency  # Fewer, once the server has refused a connection.
 
     def __len__(self) -> int:
@@ -213,26 +245,35 @@ class Slots:
             return wanted
         try:
             if len(self._idle) < wanted:
-                number = min(
-                    set(range(self._worker.settings.concurrency))
-                    - {slot.number for slot in (*self._idle, *self._busy)}
-                )
-                self._idle.append(ThreadSlot(self._worker, self._rate, number, self._finished))
+                self._connect()
         except Unreachable as error:
             if not (self._busy or self._idle):
                 raise BackfillError(f"With `concurrency`, each call needs a connection. {error}") from None
-            self.most = len(self._busy) + len(self._idle)
+            self.most = max(1, int((len(self._busy) + len(self._idle)) * KEPT_SHARE))
             self._worker.target.deployment.log.warning("Going on with %d calls at once. %s", self.most, error)
+            self._close_surplus()
         return min(wanted, len(self._idle))
 
-    def start(self, group: Group, claims: WindowClaims) -> None:
+    def _connect(self) -> None:
+        taken = {slot.number for slot in (*self._idle, *self._busy)}
+        number = min(set(range(self._worker.settings.concurrency)) - taken)
+        with ExitStack() as spares:
+            for _ in range(SPARE_CONNECTIONS if taken else 0):
+                spares.enter_context(self._worker.database.connect())
+            self._idle.append(ThreadSlot(self._worker, self._rate, number, self._finished, self._writer))
+
+    def _close_surplus(self) -> None:
+        while self._idle and len(self._busy) + len(self._idle) > self.most:
+            self._idle.pop().close()
+
+    def start(self, group: Group, claims: WindowClaims, turn: Turn | None) -> None:
         if self._own:
-            self._own.run(group, claims)
+            self._own.run(group, claims, turn)
             self._ended.append(group)
         else:
             vars(self._worker.backfill).pop("session", None)  # It is on the worker's connection.
             self._busy.add(slot := self._idle.pop())
-            slot.start(group, claims)
+            slot.start(group, claims, turn)
 
     def collect(self, seconds: float) -> list[Group]:
         """The groups that have ended or timed out. It waits these seconds for the first."""
@@ -245,6 +286,7 @@ class Slots:
                     if slot.crash:
                         raise slot.crash
                     self._ended.append(slot.group)
+        self._close_surplus()
         ended, self._ended = self._ended, []
         return ended
 
