@@ -15,7 +15,7 @@ from backfill_dagster.cli import flags, progress, text
 from backfill_dagster.cli.failed_rows import chosen_failed_runs, refuse_keys_across_tenants
 from backfill_dagster.cli.location import Location
 from backfill_dagster.cli.reporting import Report, reports
-from backfill_dagster.engine import control
+from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.signals import STOPS
 from backfill_dagster.engine.target import Target
@@ -143,7 +143,8 @@ def _execute(location: Location, launch: Launch) -> Summary:
 
     scope, spec, before, rows_to_retry = launch.target.scope, launch.spec, control.status(launch.target), None
     if spec.retry_failed:
-        rows_to_retry = min(len(spec.retry_keys) or before.failed, spec.retry_limit or sys.maxsize)
+        listed = len(spec.retry_keys) or failed_rows.counts(launch.target).failed
+        rows_to_retry = min(listed, spec.retry_limit or sys.maxsize)
     with progress.display(before, rows_to_retry) as subscriber:
         tenant = scope.tenant or None
         return execute_job(

@@ -1,6 +1,7 @@
 """Failed rows, rows in doubt and failed runs: listing, retrying and settling them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Literal
@@ -9,15 +10,16 @@ from backfill_dagster.advice import NextStep
 from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.engine import control
-from backfill_dagster.engine.batches.worker import HeldShard
+from backfill_dagster.engine.batches.worker import HeldShard, Slice
 from backfill_dagster.engine.finish import verify
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import guard_objections, refuse
-from backfill_dagster.engine.shard import WHOLE_RUN, AttemptFailed, attempt, retry_rows
+from backfill_dagster.engine.shard import WHOLE_RUN, AttemptFailed, attempt, owes_after_batch, retry_rows
 from backfill_dagster.engine.target import Target
 from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
+from backfill_dagster.spec import LaunchSpec
 from backfill_dagster.state import failures
 from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.failed_rows import FailedRow, RowsByRun
@@ -64,23 +66,23 @@ def failed_runs(targets: Sequence[Target]) -> list[Summary]:
 
 
 def retry_failed(launch: Launch) -> Summary:
-    """Process only the failed rows, each with its own run's parameters. Returns the run that fared worst."""
+    """Process only the failed rows, each with its own run's parameters."""
     target, limit, results = launch.target, launch.spec.retry_limit, []
     launch.take_up_request()
     with launch.answering_errors(BackfillError, unless=AttemptFailed):
         with target.store.reading() as state:
             due = state.failed_rows.choose(target.scope, launch.spec.retry_keys, in_doubt=False)
-        stop = None
+        stop, slice_ = None, Slice()
         for run, rows in due:
             chosen = dict(islice(rows.items(), limit))
             limit = limit and limit - len(chosen)
             if chosen and not (stop or launch.interruption()):
-                stop = attempt(launch, run, WHOLE_RUN, partial(_retry, rows=chosen))
+                stop = attempt(launch, run, WHOLE_RUN, partial(_retry, rows=chosen, slice_=slice_))
             summary = launch.summary_of(run.id)
             if summary.status is not Status.CANCELLED or summary.left_over:  # A cancelled run is never done.
                 results.append(summary)
     launch.answer_request()
-    return min(results, key=lambda summary: summary.done) if results else control.status(target)
+    return _combined(results) if results else control.status(target)
 
 
 def forget_rows(target: Target, actor: str, labels: Sequence[str] = ()) -> int:
@@ -106,12 +108,22 @@ def forget_run(target: Target, actor: str, run_id: str) -> None:
         state.record_event(EventKind.REQUESTED, run_id, message, actor)
 
 
-def _retry(held: HeldShard, rows: dict[KeyValue, int]) -> Stop | None:
+def _combined(results: Sequence[Summary]) -> Summary:
+    """The run that fared worst, with the counts of them all."""
+    counts = {name: sum(getattr(one, name) for one in results) for name in (*vars(Counters()), "total")}
+    return min(results, key=lambda summary: summary.done).model_copy(update=counts)
+
+
+def _retry(held: HeldShard, rows: dict[KeyValue, int], slice_: Slice) -> Stop | None:
     target, actor = held.launch.target, held.launch.actor
     refuse(guard_objections(target, held.backfill))
     with target.transaction() as state:
         message = f"{actor} is retrying {len(rows):,} failed row(s)."
         state.record_event(EventKind.REQUESTED, held.run.id, message, actor)
+    return _retry_and_verify(replace(held, slice=slice_), rows)
+
+
+def _retry_and_verify(held: HeldShard, rows: dict[KeyValue, int]) -> Stop | None:
     if stop := retry_rows(held, rows):
         return stop
     verify(held)
@@ -136,11 +148,19 @@ def _settle(target: Target, actor: str, labels: Sequence[str], verdict: Verdict)
         if verdict == "released":
             _keep_listed(state, due, target.cls)
     for run, _ in due:
-        if run.status is Status.COMPLETED and not has_worker:
-            with target.log_errors(f"Verifying run {run.id}"):  # The rows stay settled if this fails.
-                needed = overrides(target.cls, "verify")
-                attempt(Launch(target, actor=actor), run, WHOLE_RUN, verify, need_secrets=needed)
+        if not (run.status.rule.unfinished or has_worker):
+            with target.log_errors(f"Finishing run {run.id}"):  # The rows stay settled if this fails.
+                _finish_ended_run(target, actor, run)
     return len({identity for _, rows in due for identity in rows})
+
+
+def _finish_ended_run(target: Target, actor: str, run: Run) -> None:
+    """No launch need follow, so end the batch that a kill left open and verify the run now."""
+    batch_open = owes_after_batch(target, run)
+    if batch_open or run.status is Status.COMPLETED:
+        launch = Launch(target, LaunchSpec(settings={"tries": 1}), actor)  # A person is waiting.
+        needed = batch_open or overrides(target.cls, "verify")
+        attempt(launch, run, WHOLE_RUN, partial(_retry_and_verify, rows={}), need_secrets=needed)
 
 
 def _settle_rows(

@@ -52,11 +52,10 @@ def verify(held: HeldShard) -> None:
 def _complete(held: HeldShard) -> Stop | None:
     target, backfill = held.launch.target, held.backfill
     idempotent = getattr(backfill, "idempotent", False)
-    if idempotent:
-        with target.store.reading() as state:
-            doubts = state.failed_rows.doubts_of(held.run.id)
-        if stop := retry_rows(held, doubts):
-            return stop
+    with target.store.reading() as state:
+        doubts = state.failed_rows.doubts_of(held.run.id) if idempotent else {}
+    if stop := retry_rows(held, doubts):
+        return stop
     with target.transaction(HOOK_LIMITS) as state:
         run = state.runs.get(held.run.id)
         going_on = run.status is Status.RUNNING and not run.stop_request

@@ -83,7 +83,8 @@ class LaunchPlan:
 
     @cached_property
     def freeze(self) -> str | None:
-        return guards.frozen(self.settings.freeze_windows, now())
+        """A freeze holds back only a new run."""
+        return None if self.action == "continue" else guards.frozen(self.settings.freeze_windows, now())
 
     @cached_property
     def forceable_objections(self) -> list[Objection]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
-from backfill_dagster.backfill import Backfill
+from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import BatchTimeout
@@ -20,7 +20,7 @@ from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.loop import Loop
 from backfill_dagster.engine.plan import already_running, changed_walk, refuse
 from backfill_dagster.engine.start import run_of
-from backfill_dagster.engine.target import read_collection
+from backfill_dagster.engine.target import Target, read_collection
 from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.errors import BackfillError, InvalidBackfill, Refused
 from backfill_dagster.events import EventKind
@@ -52,7 +52,8 @@ def walk(launch: Launch, shard: int) -> Summary:
 
 
 def retry_rows(held: HeldShard, due: dict[KeyValue, int]) -> Stop | None:
-    if not due:
+    """This also ends a batch that a killed retry left open, even if no row is due any more."""
+    if not (due or owes_after_batch(held.launch.target, held.run)):
         return None
     database = held.launch.target.database
 
@@ -64,6 +65,14 @@ def retry_rows(held: HeldShard, due: dict[KeyValue, int]) -> Stop | None:
     stop = _run_pass(held, partial(Retry, database=database, run_id=held.run.id, due=due))
     retry_transient(database, partial(show_progress_of, None))
     return stop
+
+
+def owes_after_batch(target: Target, run: Run) -> bool:
+    """Whether the first shard, on which retries work, has committed a `before_batch` that is unpaired."""
+    if not overrides(target.cls, "after_batch"):
+        return False
+    with target.store.reading() as state:
+        return bool(state.shards.of_run(run.id)[0].batch_open)
 
 
 def attempt(
@@ -125,13 +134,13 @@ def _with_tries(held: HeldShard, loop: Loop) -> Stop | None:
     target, settings = held.launch.target, held.settings
     attempts = exceptions = 0
     while True:
-        rows_before = loop.stopping.rows
+        rows_before = held.slice.rows
         try:
             return loop.run()
         except LeaseLost:
             raise
         except (Exception, BatchTimeout) as error:
-            attempts, exceptions = 1 if loop.stopping.rows > rows_before else attempts + 1, exceptions + 1
+            attempts, exceptions = 1 if held.slice.rows > rows_before else attempts + 1, exceptions + 1
             spent = retries.reason_to_give_up(settings, attempts, exceptions, settings.retry_until, now())
             if spent or _is_hopeless(held, error):
                 raise

@@ -16,15 +16,14 @@ REQUEST_POLL = 0.25
 
 class Stopping:
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._settings = worker, worker.settings
+        self._worker, self._settings, self._slice = worker, worker.settings, worker.slice
         self._breaker = Breaker(self._settings.breaker_ratio, self._settings.breaker_min_rows)
         self.tripped: Stop | None = None  # A reason that was met in the middle of a batch.
-        self._started = self._asked_at = time.monotonic()
-        self._batches = self.rows = 0  # This worker has committed so many.
+        self._asked_at = time.monotonic()
 
     def committed(self, batch: BatchResult) -> None:
-        self._batches += batch.counters.batches
-        self.rows += batch.rows
+        self._slice.batches += batch.counters.batches
+        self._slice.rows += batch.rows
         if not self._worker.pass_.trips_breaker:
             return
         failed = len(batch.failed)
@@ -40,16 +39,16 @@ class Stopping:
 
     def reason(self, *, held: bool = False) -> Stop | None:
         """A slice gets through at least one row, unless the throttle holds it (`held`)."""
-        settings, elapsed = self._settings, time.monotonic() - self._started
+        settings, elapsed = self._settings, time.monotonic() - self._slice.started
         if stop := self.tripped or self._worker.launch.interruption():
             return stop
-        if settings.max_batches and self._batches >= settings.max_batches:
-            return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._batches:,} batch(es), as asked.")
+        if settings.max_batches and self._slice.batches >= settings.max_batches:
+            return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._slice.batches:,} batch(es), as asked.")
         # A queued slice does not end while the throttle holds it. The next slice would start
         # `lag_timeout` again, and the run would never pause.
         queued = self._worker.launch.request_id and not held and self._worker.pass_.continued_by_sensor
         limit = settings.max_seconds or (settings.slice_seconds if queued else None)
-        if limit and elapsed >= limit and (self.rows or held):
+        if limit and elapsed >= limit and (self._slice.rows or held):
             return Stop(StopCode.MAX_SECONDS, f"Stopped after {limit:g} s, as asked.")
         return None
 

@@ -36,6 +36,7 @@ _NEEDED = {
     "DagsterRun": ("parent_run_id", "remote_job_origin", "root_run_id"),
     "Definitions": ("resolve_job_def",),
     "EnvVar": ("env_var_name",),
+    "ExecutorDefinition": ("executor_creation_fn",),
     "RepositoryDefinition": ("get_top_level_resources",),
     "ScheduleEvaluationContext": ("repository_def",),
 }
@@ -128,6 +129,15 @@ def location_resources(
 
 def job_named(definitions: dg.Definitions, name: str) -> dg.JobDefinition:
     return definitions.resolve_job_def(name)
+
+
+def build_executor(
+    definition: dg.ExecutorDefinition, config: Mapping[str, Any], context: dg.InitExecutorContext
+) -> dg.Executor:
+    """One of Dagster's own executors, for the job and the instance of `context`."""
+    create = definition.executor_creation_fn
+    assert create is not None
+    return create(dg.InitExecutorContext(context.job, definition, config, context.instance))
 
 
 def observed_metadata(event: dg.DagsterEvent) -> dict[str, Any]:

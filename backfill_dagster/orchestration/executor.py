@@ -75,11 +75,8 @@ class _ByShards(dg.Executor):
         with suppress(BackfillError), self._catalog.deployment() as deployment:
             stop_own_run(Launch(open_target(self._cls, deployment, tenant), id=launch_id), stop)
 
-    def _build(self, definition: Any) -> dg.Executor:
-        context = self._context
-        return definition.executor_creation_fn(  # type: ignore[no-any-return]
-            dg.InitExecutorContext(context.job, definition, OPTIONS, context.instance)
-        )
+    def _build(self, definition: dg.ExecutorDefinition) -> dg.Executor:
+        return compat.build_executor(definition, OPTIONS, self._context)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from backfill_dagster.state.bulk import chunks
 from backfill_dagster.state.connection import Condition, StateConnection, in_scope
 from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.failures import label
+from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.state.runs import IS_LATEST, Run, Runs
 from backfill_dagster.state.shards import Shards
 from backfill_dagster.state.tables import failures, runs, shards
@@ -125,6 +126,20 @@ class FailedRows:
         for chunk in chunks(list(map(keys.digest, identities))):
             named = [failures.c.run_id == run_id, failures.c.key_digest.in_(chunk)]
             self._state.write(failures.update().where(*named).values(released=True))
+
+    def give_back_released(self, cancelled: Run) -> None:
+        """List again the released rows that this run took over and never claimed."""
+        taken, connection = failures.c.released == sa.false(), self._state.connection
+        has_some = sa.exists().where(failures.c.run_id == runs.c.id, taken)
+        for run in self._runs.where(
+            in_scope(runs, cancelled.scope), runs.c.superseded == sa.true(), has_some
+        ):
+            rows = list(self._attempts(sa.and_(failures.c.run_id == run.id, taken)))
+            # The state does not say which `ledger_scope` the class has.
+            claims = Ledger(run, "backfill").find(connection, rows)
+            if run.signature == cancelled.signature:
+                claims |= Ledger(cancelled, "run").find(connection, rows)
+            self.mark_released(run.id, [identity for identity in rows if identity not in claims])
 
     def _attempts(self, which: Condition) -> dict[KeyValue, int]:
         found = self._state.rows(sa.select(failures.c.row_key, failures.c.attempts).where(which))

@@ -138,10 +138,7 @@ class Runs:
         **columns: Unpack[RunChanges],
     ) -> Run:
         previous, run_id = self.latest(scope), secrets.token_hex(6)
-        if same := list(self._ids_with(scope, given, runs.c.superseded == sa.false())):
-            self._state.write(runs.update().where(runs.c.id.in_(same)).values(superseded=True))
-            released = [failures.c.run_id.in_(same), failures.c.released == sa.true()]
-            self._state.write(failures.update().where(*released).values(released=None))
+        self._supersede(scope, given)
         row = {
             "id": run_id,
             "name": scope.name,
@@ -200,6 +197,19 @@ class Runs:
 
     def drop_stop_request(self, run: Run) -> Run:
         return self._set(run, dict.fromkeys(["request_code", "request_reason", "requested_by"]))
+
+    def _supersede(self, scope: Scope, given: Parameters) -> None:
+        """A new run takes over the rows of those with its parameters. A cancel gives released rows back."""
+        # What the previous run took over and did not give back, it has dealt with.
+        of_scope = failures.c.run_id.in_(sa.select(runs.c.id).where(in_scope(runs, scope)))
+        taken, owed = failures.c.released == sa.false(), failures.c.released == sa.true()
+        self._state.write(failures.update().where(of_scope, taken).values(released=None))
+        owes = sa.exists().where(failures.c.run_id == runs.c.id, owed)
+        if same := list(self._ids_with(scope, given, sa.or_(runs.c.superseded == sa.false(), owes))):
+            self._state.write(runs.update().where(runs.c.id.in_(same)).values(superseded=True))
+            self._state.write(
+                failures.update().where(failures.c.run_id.in_(same), owed).values(released=False)
+            )
 
     def _set(self, run: Run, columns: dict[str, Any]) -> Run:
         self._state.write(runs.update().where(runs.c.id == run.id).values(touched_at=now(), **columns))

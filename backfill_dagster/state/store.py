@@ -24,7 +24,7 @@ from backfill_dagster.state.queue import Queue
 from backfill_dagster.state.runs import Run, Runs
 from backfill_dagster.state.shards import Shard, Shards
 from backfill_dagster.state.summaries import Summaries
-from backfill_dagster.status import Launcher, Scope, Stop, may_continue
+from backfill_dagster.status import Launcher, Scope, Status, Stop, may_continue
 
 PRUNED_AT_ONCE = 5_000
 
@@ -96,6 +96,8 @@ class StateTransaction(State):
         self.revoke_dead_workers()
         if not may_continue(Launcher.AUTOMATIC, stop.code):
             self.queue.close_chain(run_id)
+        if stop.code.status is Status.CANCELLED:
+            self.failed_rows.give_back_released(run)
         kind, automatic = EventKind(stop.code.status.value), stop.code.rule.paused_itself
         self.record_event(kind, run_id, stop.reason, stop.actor, code=stop.code.value, automatic=automatic)
         return self.runs.change_status(run, stop.code.status, stop)

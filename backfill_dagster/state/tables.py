@@ -138,7 +138,8 @@ failures = sa.Table(
     sa.Column("trace", LongText, nullable=False),
     sa.Column("attempts", sa.Integer, nullable=False),
     sa.Column("failed_at", Moment, nullable=False),
-    sa.Column("released", sa.Boolean, info={"since": 2}),  # stays listed even if its run is abandoned
+    # True lists the row even if its run is abandoned. It is False once the latest run has taken the row over.
+    sa.Column("released", sa.Boolean, info={"since": 2}),
     sa.Column("claimed_by", sa.String(16), info={"since": 2}),  # the worker that has yet to settle it
     sa.Index("backfill_failures_listing", "run_id", "in_doubt", "failed_at"),
     **TABLE_OPTIONS,

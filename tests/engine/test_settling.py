@@ -72,6 +72,36 @@ def test_a_fresh_run_takes_over_a_released_row(url, table):
     assert (cls.sent, listed(cls, url, in_doubt=False)) == ([(1,), (2,), (3,)], [])
 
 
+@pytest.mark.parametrize("ledger_scope", ["backfill", "run"])
+def test_a_released_row_is_owed_until_some_fresh_run_has_performed_it(ledger_scope, url, table):
+    table.fill(4)
+    cls = sender(ledger_scope=ledger_scope, batch_size=1)
+    run(cls, url, max_batches=3)
+    ask(failed_rows.release_doubts, cls, url, "ada")
+    cls.error = None
+    run(cls, url, fresh=True, max_batches=1)
+    assert listed(cls, url, in_doubt=False) == []
+    ask(control.cancel, cls, url, "ada")
+    assert listed(cls, url, in_doubt=False) == ["2", "3"]
+    run(cls, url, fresh=True, max_batches=2)
+    assert listed(cls, url, in_doubt=False) == []
+    ask(control.cancel, cls, url, "ada")
+    assert listed(cls, url, in_doubt=False) == ["3"]
+    cls.sent.clear()
+    retry(cls, url)
+    assert (cls.sent, listed(cls, url, in_doubt=False)) == ([(3,)], [])
+
+
+def test_a_released_row_that_a_completed_run_no_longer_matched_does_not_come_back(url, table):
+    cls = cancelled_with_a_released_row(url, table)
+    table.execute(items.delete().where(items.c.id == 1))
+    cls.error = None
+    assert run(cls, url, fresh=True).done
+    run(cls, url, fresh=True, batch_size=1, max_batches=1)
+    ask(control.cancel, cls, url, "ada")
+    assert listed(cls, url, in_doubt=False) == []
+
+
 def test_the_other_failed_rows_of_a_cancelled_run_are_never_retried(url, table):
     table.fill(3)
     cls = sender(error=NotPerformed("wrong template"))

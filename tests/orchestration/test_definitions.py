@@ -238,9 +238,13 @@ def test_a_literal_password_stays_out_of_what_dagster_stores(instance, sqlite_ur
     assert defs.resolve_job_def("bump").execute_in_process(instance=instance).success
 
 
-def test_a_dagster_that_lacks_a_needed_name_is_refused_at_import(monkeypatch):
-    monkeypatch.delattr(dg.RepositoryDefinition, "get_top_level_resources")
-    with pytest.raises(Refused, match=r"lacks RepositoryDefinition\.get_top_level_resources.*Install"):
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [("RepositoryDefinition", "get_top_level_resources"), ("ExecutorDefinition", "executor_creation_fn")],
+)
+def test_a_dagster_that_lacks_a_needed_name_is_refused_at_import(owner, name, monkeypatch):
+    monkeypatch.delattr(getattr(dg, owner), name)
+    with pytest.raises(Refused, match=rf"lacks {owner}\.{name}.*Install"):
         runpy.run_path(compat.__file__)
 
 

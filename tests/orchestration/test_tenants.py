@@ -123,6 +123,19 @@ def test_a_schedule_skips_with_the_reason(start_dagster, table, url):
     assert table.column() == [1, 1, 0, 1]
 
 
+def test_a_schedule_continues_a_run_during_a_freeze(start_dagster, table, url):
+    class Nightly(BumpRows):
+        recurring, cron = True, "0 3 * * *"
+
+    table.fill(2)
+    instance = start_dagster(None).instance
+    Location(instance, url, [Nightly]).run(batch_size=1, max_batches=1)
+    frozen = Location(instance, url, [Nightly], freeze_windows=[FreezeWindow(start="00:00", end="00:00")])
+    [request] = schedule_tick(frozen).run_requests
+    assert (frozen.launch(request).success, table.column()) == (True, [1, 1])
+    assert "deploy freeze" in schedule_tick(frozen).skip_message
+
+
 def test_a_users_own_sensor_and_asset(locate, table):
     table.fill(4)
     location = locate(BumpRows)

@@ -1,5 +1,6 @@
 """A worker holds one shard, and fences every transaction that it makes there."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,15 @@ from backfill_dagster.state.lease import Checkpoint, Lease
 from backfill_dagster.state.runs import Run
 
 
+@dataclass
+class Slice:
+    """What counts against `max_batches` and `max_seconds`."""
+
+    started: float = field(default_factory=time.monotonic)
+    batches: int = 0
+    rows: int = 0
+
+
 @dataclass(frozen=True)
 class HeldShard:
     launch: Launch
@@ -30,6 +40,7 @@ class HeldShard:
     lease: Lease
     backfill: Backfill
     settings: LaunchSettings
+    slice: Slice = field(default_factory=Slice)  # A retry shares one among its runs.
 
 
 @dataclass
@@ -53,7 +64,7 @@ class Worker:
         self, held: HeldShard, connection: sa.Connection, collection: Collection, pass_: Pass
     ) -> None:
         self.launch, self.run, self.lease = held.launch, held.run, held.lease
-        self.backfill, self.settings = held.backfill, held.settings
+        self.backfill, self.settings, self.slice = held.backfill, held.settings, held.slice
         self.target, self.database = held.launch.target, held.launch.target.database
         self.connection, self.collection, self.pass_ = connection, collection, pass_
         dialect, settings = self.database.dialect, held.settings
