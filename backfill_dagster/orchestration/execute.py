@@ -22,7 +22,7 @@ from backfill_dagster.events import Subscriber
 from backfill_dagster.orchestration import compat, config, names
 from backfill_dagster.orchestration.catalog import Catalog, load_catalog
 from backfill_dagster.orchestration.executor import is_parallel
-from backfill_dagster.orchestration.ops import REPORT
+from backfill_dagster.orchestration.ops import REPORT, RETRIED
 from backfill_dagster.orchestration.step import REFUSAL
 from backfill_dagster.privacy import scrub
 from backfill_dagster.spec import LaunchSpec
@@ -139,9 +139,12 @@ def _instance(*, shared: bool) -> Iterator[dg.DagsterInstance]:
 
 def _outcome(launch: Launch, events: Sequence[dg.DagsterEvent]) -> Summary:
     target, run_id, problem = launch.target, None, None
+    retried: dict[str, Any] = {}
     for event in events:
         if event.event_type is dg.DagsterEventType.ASSET_OBSERVATION:
-            if report := compat.observed_metadata(event).get(REPORT):
+            observed = compat.observed_metadata(event)
+            retried = observed.get(RETRIED, retried)
+            if report := observed.get(REPORT):
                 from backfill_dagster.dry_run import DryRunReport  # a real run does not pay for this import
 
                 dry_run = DryRunReport.model_validate(report)
@@ -158,11 +161,12 @@ def _outcome(launch: Launch, events: Sequence[dg.DagsterEvent]) -> Summary:
             raise Refused(f"{event.message} Check their configuration.")
         elif event.event_type in {dg.DagsterEventType.RUN_FAILURE, dg.DagsterEventType.RUN_CANCELED}:
             problem = problem or event.message
+    run_id = run_id or retried.get("run_id")
     if not run_id:
         with target.store.reading() as state:
             run = state.runs.of_launch(target.scope, launch.id)
         run_id = run.id if run else None
-    summary = launch.summary_of(run_id) if run_id else control.status(target)
+    summary = launch.summary_of(run_id).model_copy(update=retried) if run_id else control.status(target)
     if problem and not run_id:
         raise Refused(problem, summary)
     explained = summary.done or summary.stop_code or summary.finished_at

@@ -22,7 +22,7 @@ from backfill_dagster.status import Status, Summary
 
 # Only a step whose process died gets this far. The engine counts the attempts, and gives up first.
 AFTER_A_CRASH = dg.RetryPolicy(max_retries=25, delay=1)
-REPORT = "report_json"
+REPORT, RETRIED = "report_json", "retried"  # keys of the observations that the `backfill` command reads
 
 
 def backfill_asset(cls: type[Backfill], defaults: Mapping[str, Any]) -> dg.AssetsDefinition:
@@ -97,6 +97,9 @@ def _finish(context: dg.OpExecutionContext, launch: Launch) -> Summary:
         return _dry_run(context, launch)
     if launch.spec.action is Action.RETRY_FAILED:
         summary = failed_rows.retry_failed(launch)
+        # These may span several runs, so no stored run has them.
+        counts = {RETRIED: dg.MetadataValue.json(reporting.figures(summary) | {"total": summary.total})}
+        context.log_event(dg.AssetObservation(summary.name, metadata=counts, partition=summary.tenant))
     else:
         summary = finish(launch)
         if summary.status is Status.RUNNING and not summary.workers:

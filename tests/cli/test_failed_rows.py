@@ -25,6 +25,15 @@ def test_failed_rows_are_listed_retried_and_forgotten(cli, table):
     assert cli("failed").stdout == "Nothing has failed.\n"
 
 
+def test_a_retry_over_two_runs_reports_the_rows_of_both(cli, table):
+    table.fill(3, n=999)
+    for ids in ("1", "2,3"):
+        cli("run", "chosen", "--param", f"ids={ids}", code=1)
+    assert cli.json("retry-failed", "chosen", code=1)["failed"] == 3
+    table.execute("UPDATE items SET n = 0")
+    assert "chosen is done: 3 processed, 3 changed." in cli("retry-failed", "chosen").stdout
+
+
 @pytest.mark.parametrize("drop_first", [False, True])
 def test_a_failed_run_is_retried_or_dropped(cli, table, drop_first):
     table.fill(2, name="outage")
