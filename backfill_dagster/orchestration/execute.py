@@ -23,6 +23,7 @@ from backfill_dagster.orchestration import compat, config, names
 from backfill_dagster.orchestration.catalog import Catalog, load_catalog
 from backfill_dagster.orchestration.executor import is_parallel
 from backfill_dagster.orchestration.ops import REPORT, RETRIED
+from backfill_dagster.orchestration.reporting import COUNTS
 from backfill_dagster.orchestration.step import REFUSAL
 from backfill_dagster.privacy import scrub
 from backfill_dagster.spec import LaunchSpec
@@ -76,7 +77,7 @@ def execute_job(
                     result = local.execute_in_process(raise_on_error=False, resources=heard, **options)
             except (dg.DagsterInvalidConfigError, dg.DagsterInvalidDefinitionError) as error:
                 raise Refused(f"Dagster cannot run {name}: {scrub(str(error))}") from None
-        return _outcome(Launch(target, id=result.run_id), result.all_events)
+        return _outcome(Launch(target, spec, id=result.run_id), result.all_events)
 
 
 def load_job(module: str, name: str, folder: str = ".") -> dg.JobDefinition:
@@ -152,6 +153,8 @@ def _outcome(launch: Launch, events: Sequence[dg.DagsterEvent]) -> Summary:
         elif event.is_step_failure and (failed := compat.raised_failure(event)):
             problem, known = failed
             run_id = known.get("run_id") or run_id
+            if launch.spec.retry_failed:  # A step that fails drops its observations from `events`.
+                retried = {name: known[name] for name in COUNTS & known.keys()}
             if REFUSAL in known:
                 summary = launch.summary_of(run_id) if run_id else None
                 refusal: BackfillError = getattr(errors, str(known[REFUSAL]), Refused)(problem)

@@ -97,8 +97,8 @@ def _finish(context: dg.OpExecutionContext, launch: Launch) -> Summary:
         return _dry_run(context, launch)
     if launch.spec.action is Action.RETRY_FAILED:
         summary = failed_rows.retry_failed(launch)
-        # These may span several runs, so no stored run has them.
-        counts = {RETRIED: dg.MetadataValue.json(reporting.figures(summary) | {"total": summary.total})}
+        # These may span several runs, so no stored run has them. A failure carries them too.
+        counts = {RETRIED: dg.MetadataValue.json(reporting.figures(summary))}
         context.log_event(dg.AssetObservation(summary.name, metadata=counts, partition=summary.tenant))
     else:
         summary = finish(launch)

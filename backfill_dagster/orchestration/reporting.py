@@ -13,7 +13,7 @@ from backfill_dagster.status import Summary
 
 EVENT_ID = "event_id"
 WARNINGS = {EventKind.INTERRUPTED, EventKind.THROTTLE, EventKind.RETRYING, EventKind.PAUSED, EventKind.FAILED}
-COUNTS = {"run_id", "processed", "changed", "failed", "skipped", "in_doubt", "batches"}
+COUNTS = {"run_id", "processed", "changed", "failed", "skipped", "in_doubt", "batches", "total"}
 
 
 def for_dagster(advice: Advice) -> str:
