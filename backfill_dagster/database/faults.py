@@ -104,7 +104,7 @@ def _describe(dialect: Dialect, error: BaseException) -> str:
     if not isinstance(error, sa.exc.SQLAlchemyError) and _raised_while_reading_rows(error):
         return f"{name}: a stored value does not suit its column's type"
     if isinstance(error, sa.exc.PendingRollbackError):
-        return name  # it quotes the error that went before
+        return name  # Its message quotes the earlier error, which may quote a row.
     if isinstance(error, pydantic.ValidationError):  # its message quotes the input
         fields = (f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
         return f"{name}: {'; '.join(fields)}"

@@ -22,7 +22,7 @@ from backfill_dagster.database.faults import TransactionLost
 from backfill_dagster.database.statements import statement as read
 from backfill_dagster.errors import InvalidBackfill
 
-FLUSH_SECONDS = 0.001  # of a log to an SSD
+FLUSH_SECONDS = 0.001  # Flushing a log to an SSD takes about this long.
 
 
 class RollbackOnlyTransaction(ABC):
@@ -104,7 +104,7 @@ class _OnMySQL(RollbackOnlyTransaction):
     rolls_back_ddl = False
 
     def commit_seconds(self) -> float:
-        return 3 * FLUSH_SECONDS  # the redo log, the binary log, and the threads between them
+        return 3 * FLUSH_SECONDS  # MySQL flushes a redo log and a binary log, on threads of their own.
 
     def apply(self) -> None:
         connection = self.connection
@@ -179,7 +179,7 @@ class _OnSQLite(RollbackOnlyTransaction):
             raise TransactionLost("the dry run's transaction was rolled back before it ended")
 
     def roll_back(self) -> None:
-        with suppress(sqlite3.ProgrammingError):  # closed
+        with suppress(sqlite3.ProgrammingError):  # The connection may be closed already.
             self.driver.set_authorizer(None)
         super().roll_back()
 

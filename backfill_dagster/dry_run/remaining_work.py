@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from backfill_dagster.advice import NextStep, Wording, advised
-from backfill_dagster.backfill import Backfill
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading import windows
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.engine.plan import LaunchPlan, Objection
 from backfill_dagster.errors import Refused
 from backfill_dagster.policy.guards import RowCount
-from backfill_dagster.settings import LaunchSettings
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.shards import unwalked_ranges
 
@@ -24,9 +22,6 @@ _LEAP_ROWS = 100_000
 
 @dataclass
 class RemainingWork:
-    backfill: Backfill
-    settings: LaunchSettings
-    collection: Collection
     sentence: str = "A real launch would start a new run."
     refusals: list[str] = field(default_factory=list)
     run: Run | None = None  # the unfinished run whose rest is described
@@ -38,7 +33,7 @@ class RemainingWork:
 
 def remaining_work(plan: LaunchPlan, wording: Wording) -> RemainingWork:
     """Unlike a real launch, this goes on past a refusal, and describes what would have been done."""
-    remaining = RemainingWork(plan.backfill, plan.settings, plan.collection)
+    remaining = RemainingWork()
     objections = [Objection(plan.refusal.facts, plan.refusal.advice)] if plan.refusal else []
     try:
         objections += plan.guard_objections
@@ -56,10 +51,6 @@ def remaining_work(plan: LaunchPlan, wording: Wording) -> RemainingWork:
     return remaining
 
 
-def unwalked(connection: sa.Connection, run: Run) -> list[Stretch]:
-    return unwalked_ranges(connection, run.id)
-
-
 def within(collection: Collection, stretches: list[Stretch]) -> sa.ColumnElement[bool]:
     return sa.or_(sa.false(), *(collection.key.between(*stretch) for stretch in stretches))
 
@@ -68,7 +59,7 @@ def _new_run(plan: LaunchPlan, remaining: RemainingWork, wording: Wording) -> No
     target = plan.launch.target
     remaining.count, remaining.unmatched_ids = plan.count, plan.unmatched_ids
     with target.database.reading() as connection:
-        last = windows.last_key(connection, remaining.collection)
+        last = windows.last_key(connection, plan.collection)
     remaining.stretches = [(None, last)] if last else []
     if plan.run and plan.action == "report":
         facts = (
@@ -88,11 +79,11 @@ def _new_run(plan: LaunchPlan, remaining: RemainingWork, wording: Wording) -> No
 
 
 def _rest_of_run(plan: LaunchPlan, remaining: RemainingWork, run: Run) -> None:
-    database, collection = plan.launch.target.database, remaining.collection
+    database, collection = plan.launch.target.database, plan.collection
     with plan.launch.target.store.reading() as state:
         stored = state.summaries.of_run(run.id, params=False)
         remaining.run, remaining.live = run, bool(stored.workers)
-        remaining.stretches = unwalked(state.connection, run)
+        remaining.stretches = unwalked_ranges(state.connection, run.id)
     rest = copy.copy(collection)
     rest.select, rest.lists = collection.select.where(within(collection, remaining.stretches)), []
     remaining.count = plan.count_rows(rest)

@@ -69,9 +69,10 @@ def _intercepted(launch: Launch, wording: Wording) -> DryRunReport:
 
 def _run(launch: Launch, side_effects: SideEffects, wording: Wording) -> DryRunReport:
     started, target = time.monotonic(), launch.target
-    remaining = remaining_work(plan(launch), wording)
-    index = check_index(target.database, remaining.collection, remaining.count.rows)
-    runner = DryRunner(target, remaining, side_effects)
+    planned = plan(launch)
+    remaining = remaining_work(planned, wording)
+    index = check_index(target.database, planned.collection, remaining.count.rows)
+    runner = DryRunner(planned, remaining, side_effects)
     if remaining.run is None:
         runner.try_hook("before_run")
     sample_rows = find_sample_rows(runner)

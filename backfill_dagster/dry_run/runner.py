@@ -27,7 +27,8 @@ from backfill_dagster.engine.batches.effects import keys_in, rows_in_bulk, rows_
 from backfill_dagster.engine.batches.handlers import Handled
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
 from backfill_dagster.engine.batches.pipeline import handler_for
-from backfill_dagster.engine.target import Target, session_on
+from backfill_dagster.engine.plan import LaunchPlan
+from backfill_dagster.engine.target import session_on
 from backfill_dagster.engine.watchdog import Watchdog
 from backfill_dagster.errors import BackfillError, InvalidBackfill
 from backfill_dagster.policy.lock_budget import HOLD_SECONDS, gap_for
@@ -42,14 +43,11 @@ LONGEST_ERROR = 300
 class DryRunner:
     batch_open = False  # As the `Claims` of its handler, it commits nothing, so it leaves no batch open.
 
-    def __init__(self, target: Target, remaining: RemainingWork, side_effects: SideEffects) -> None:
+    def __init__(self, plan: LaunchPlan, remaining: RemainingWork, side_effects: SideEffects) -> None:
+        target = plan.launch.target
         self.target, self.remaining, self.side_effects = target, remaining, side_effects
         self.database, self.dialect = target.database, target.database.dialect
-        self.backfill, self.collection, self.settings = (
-            remaining.backfill,
-            remaining.collection,
-            remaining.settings,
-        )
+        self.backfill, self.collection, self.settings = plan.backfill, plan.collection, plan.settings
         self.warnings: list[str] = []
         self._largest = 0, 0  # The rows and statements of the largest batch.
         self.limits = Limits(

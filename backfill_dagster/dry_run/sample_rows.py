@@ -32,10 +32,7 @@ def find_sample_rows(runner: DryRunner) -> SampleRows:
     for position, (first, last) in enumerate(remaining.stretches):
         windows, cursor, ended = windows_for(collection, last), first, False
         while not ended:
-            elapsed, enough = (
-                time.monotonic() - started,
-                len(found.rows) >= max(1, remaining.settings.samples),
-            )
+            elapsed, enough = time.monotonic() - started, len(found.rows) >= max(1, runner.settings.samples)
             seen_all = remaining.count.exact and len(found.rows) + found.in_ledger >= remaining.count.rows
             if seen_all or (enough and (not ledger or elapsed > LEDGER_SECONDS)):
                 return found

@@ -12,13 +12,14 @@ from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.dry_run import diffs
 from backfill_dagster.dry_run.interception import Blocked
-from backfill_dagster.dry_run.remaining_work import unwalked, within
+from backfill_dagster.dry_run.remaining_work import within
 from backfill_dagster.dry_run.report import Sample
 from backfill_dagster.dry_run.runner import DryRunner
 from backfill_dagster.engine.batches.outcome import WindowFailed
 from backfill_dagster.errors import NotPerformed, RetryLater
 from backfill_dagster.privacy import scrub
 from backfill_dagster.state import failures
+from backfill_dagster.state.shards import unwalked_ranges
 from backfill_dagster.status import counted
 
 # Samples share a transaction, so that each sees those before it, but only for this long and this many.
@@ -97,7 +98,7 @@ class Sampler:
             return None
         if runner.remaining.live and (run := runner.remaining.run):
             # With the row locked, the cursor tells for certain whether the live run has changed it.
-            ahead = window.identities.where(within(collection, unwalked(connection, run)))
+            ahead = window.identities.where(within(collection, unwalked_ranges(connection, run.id)))
             if connection.execute(ahead).first() is None:
                 return None
         before = diffs.stored_row(connection, collection, identity)

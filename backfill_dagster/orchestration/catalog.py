@@ -35,7 +35,7 @@ class Catalog:
     defaults: Mapping[str, Any]
     subscribers: Sequence[Subscriber]
     health_checks: Sequence[HealthCheck]
-    executor: dg.ExecutorDefinition | None  # the user's own
+    executor: dg.ExecutorDefinition | None  # None unless the user gave one.
     resources: Mapping[str, Any] = field(default_factory=dict)  # of the whole code location
     definitions: dg.Definitions = field(default_factory=dg.Definitions)
     module: str | None = None  # where another process can load it from

@@ -36,7 +36,7 @@ def canonical_form(value: Any) -> JSON:
     try:
         return as_json(value)
     except ValueError:
-        return repr(value)  # refused, with the field's name, when it comes to be stored
+        return repr(value)  # Storing it fails later, with an error that names the field.
 
 
 def _without_trailing_zeros(number: Decimal) -> str:

@@ -217,7 +217,7 @@ def _column(lines: list[str], start: int, delimiter: str, field: str) -> Iterato
     column = candidates[0]
     width = max(index for index, cell in enumerate(header) if cell) + 1
     for place, cells in records:
-        if cells == header:  # two exports joined
+        if cells == header:  # The header repeats where two exports were joined.
             continue
         if any(cells[width:]):
             raise problem(place, delimiter.join(cells), f"has more columns than the header; {_ONE_COLUMN}")

@@ -1,15 +1,15 @@
 """How long a batch may hold its locks, and when a single-writer database is left to the application."""
 
 HOLD_SECONDS = 0.05
-ROUND_TRIPS = 12  # that a batch needs whatever its size
+ROUND_TRIPS = 12  # A batch of any size needs this many.
 
 # SQLite has no queue for its lock, and no way to see who waits. A waiting writer looks again after
-# 1, 3, 8, 18, 33, 53, 78… ms. By how long the lock was held, this is the gap that it cannot miss.
+# 1, 3, 8, 18, 33, 53, 78… ms. Each pair is a longest hold, and a gap after it that such a writer cannot miss.
 GAPS = [(0.016, 0.012), (0.031, 0.018), (0.125, 0.028), (0.225, 0.055), (float("inf"), 0.105)]
 SHARED_HOLD = 0.009
-LONGEST_ALONE = 0.075  # before a gap, while no other writer has shown itself: two batches
+LONGEST_ALONE = 0.075  # Until another writer is seen, a gap follows this long a hold, or two batches.
 GAP_SHARE = GAPS[2][1] / (2 * HOLD_SECONDS)
-COMPANY_LASTS = 10.0
+COMPANY_LASTS = 10.0  # Batches stay short for this long after another writer was seen.
 
 
 def gap_for(held: float) -> float:

@@ -3,8 +3,8 @@
 FIRST_SIZE = 1_000
 SMALLEST_TUNED = 10
 LARGEST_TUNED = 50_000
-# A write meets a batch as often as the batch is a share of the table. Over this share, batches take half
-# their budget, which keeps the application's 99th percentile under that half.
+# A batch that locks 1% of the table delays about 1% of the application's writes. One that would lock more
+# than this share gets half its time budget, which keeps the 99th percentile of those writes under that half.
 RARELY_MET = 0.015
 
 
@@ -36,13 +36,13 @@ class Sizer:
         if self._ceiling is not None and not self._just_narrowed:
             self._ceiling = self._ceiling * 4 if self._ceiling < LARGEST_TUNED * 2 else None
         self._just_narrowed = False
-        if hard_load > 0.1:  # a smaller one is mostly what every batch costs, whatever its size
+        if hard_load > 0.1:  # A smaller load is mostly the fixed cost of a batch.
             self._ceiling = max(1.0, min(rows / hard_load, self._ceiling or float("inf")))
         # A batch cut short by a sparse stretch says nothing about a full one.
         if self._given is None and rows >= size:
             wanted = min(rows / max(time_load, 1e-6), rows * 4)
             wanted = min(wanted, max(self._rarely_met, rows / max(time_load, 1e-6) / 2))
-            if wanted < rows:  # one stall is not a trend, so it costs half at most
+            if wanted < rows:  # One slow batch may be chance, so it at most halves the size.
                 self._tuned = min(self._tuned, max(SMALLEST_TUNED, wanted, self._tuned / 2))
             elif wanted > self._tuned:
                 self._tuned = min(LARGEST_TUNED, wanted if time_load < 0.5 else (wanted + self._tuned) / 2)
