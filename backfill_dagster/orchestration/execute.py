@@ -153,8 +153,8 @@ def _outcome(launch: Launch, events: Sequence[dg.DagsterEvent]) -> Summary:
         elif event.is_step_failure and (failed := compat.raised_failure(event)):
             problem, known = failed
             run_id = known.get("run_id") or run_id
-            if launch.spec.retry_failed:  # A step that fails drops its observations from `events`.
-                retried = {name: known[name] for name in COUNTS & known.keys()}
+            # A step that fails drops its observations from `events`.
+            retried = {name: known[name] for name in COUNTS & known.keys() if launch.spec.retry_failed}
             if REFUSAL in known:
                 summary = launch.summary_of(run_id) if run_id else None
                 refusal: BackfillError = getattr(errors, str(known[REFUSAL]), Refused)(problem)
