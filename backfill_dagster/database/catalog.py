@@ -7,7 +7,7 @@ from functools import partial
 import sqlalchemy as sa
 
 from backfill_dagster.database.dialects.base import Dialect
-from backfill_dagster.database.statements import Statement, Words, statement
+from backfill_dagster.database.statements import Statement, Target, Words, statement
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class ServerCatalog:
         self._dialect = dialect
         self._is_view: dict[str, bool] = {}
         self._is_function: dict[str, bool] = {}
+        self._spreads: dict[Target, bool] = {}
 
     def opaque_name(self, connection: sa.Connection, words: Words, ignoring: str = "") -> str | None:
         """A view or function among the words, which could reach any table."""
@@ -39,6 +40,21 @@ class ServerCatalog:
         if sent.kind != "read" or sent.words.may_write:
             return False
         return not self._functions_among(connection, sent.words.calls)
+
+    def writes_one_table(self, connection: sa.Connection, sent: Statement) -> bool:
+        """Whether no view, function, trigger or cascade can take the write beyond the rows that it names."""
+        if not (target := sent.target) or self._functions_among(connection, sent.words.calls):
+            return False
+        if target not in self._spreads:
+            table = sa.table(target.name, schema=target.schema)
+            triggers = self.triggers(connection, table, target.event)
+            self._spreads[target] = bool(
+                triggers.hidden
+                or triggers.reaching_out
+                or self.is_view(connection, table)
+                or self._dialect.cascades(connection, table, target.event)
+            )
+        return not self._spreads[target]
 
     def stays_in_its_row(self, connection: sa.Connection, code: str) -> bool:
         """Whether an expression or the body of a trigger can reach nothing but the row that it is for."""

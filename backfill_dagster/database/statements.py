@@ -34,6 +34,20 @@ _TOKENS = re.compile(
 _WRITING = {"insert", "update", "delete", "merge", "into", "perform", "execute", "call"}
 
 
+_EXACT_NAME = r'"[^"%]+"|`[^`%]+`|[a-z_][a-z0-9_]*'  # Servers fold an unquoted capital in different ways.
+_TARGET = re.compile(
+    rf"\s*(?i:(insert)\s+into|(update)|(delete)\s+from)\s+(?:({_EXACT_NAME})\.)?({_EXACT_NAME})"
+    r"(?:\s*\(|\s+(?i:set|where|values|select|default)\b|$)[^;]*"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    event: str  # INSERT, UPDATE or DELETE.
+    schema: str | None
+    name: str
+
+
 @dataclass(frozen=True)
 class Words:
     names: Counter[str]  # Whatever could be a table, with how often it stands there.
@@ -70,6 +84,16 @@ class Statement:
         if found := re.match(r"(?s)\s*update\s+(?:\w+\.)?(\w+)\b.*?\bset\b(.*?)(\bwhere\b|\bfrom\b|$)", text):
             return found[1], set(re.findall(rf"(?:^|,)\s*(?:{found[1]}\.)?(\w+)\s*=", found[2]))
         return "", set()
+
+    @cached_property
+    def target(self) -> Target | None:
+        """Of a statement that is plainly one kind of write to one table."""
+        if not (found := _TARGET.fullmatch(self.sql)) or not self.words.clear:
+            return None
+        verb, schema, name = (found[1] or found[2] or found[3]).lower(), found[4], found[5]
+        if _WRITING.intersection(self.words.keywords) - {verb, "into"}:
+            return None
+        return Target(verb.upper(), schema and schema.strip('"`'), name.strip('"`'))
 
     @cached_property
     def words(self) -> Words:

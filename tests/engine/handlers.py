@@ -379,6 +379,22 @@ class Steps:
             self._changed_in_place(node)
             raise ValueError
 
+    def savepoint_rolled_back_after_a_flush(self):
+        node = self._node
+        with suppress(ValueError), self.session.begin_nested():
+            node.m = 77
+            self.session.flush()
+            raise ValueError
+
+    def add_owner(self):
+        self.session.add(self.Owner(id=10 + self.id, region_id=1, doc={"n": 0}))
+
+    def move_to_the_next_rows_owner(self):
+        self._set("owner_id", 11 + self.id)
+
+    def insert_by_sql(self):
+        self.session.execute(logs.insert().values(owner_id=self.row.owner_id, amount=self.row.n))
+
     def savepoint_around_a_conflict(self):
         with suppress(sa.exc.IntegrityError), self.session.begin_nested():
             self.session.add(self.Part(id=100 + self.id // 3, amount=self.id))
@@ -390,6 +406,14 @@ class Steps:
 
 STEPS = [name for name in vars(Steps) if not name.startswith("_")]
 INDEPENDENT = STEPS[: STEPS.index("own_expression")]
+# The shortcut of the plain lane holds only while no step names the walked table.
+BESIDE_THE_ROW = [
+    *("own_column", "returned_column", "own_document", "take_next_place", "stop_matching", "read_region"),
+    *("change_owner", "change_owner_by_expression", "change_owner_document", "change_parts", "delete_part"),
+    *("query_by_text", "insert_by_sql", "write_owner_by_sql", "add_to_collection", "add_linked", "add_once"),
+    *("add_owner", "move_to_the_next_rows_owner", "flush", "expunge_all", "refresh_owner"),
+    "savepoint_rolled_back_after_a_flush",
+]
 FAILING = {"raise_error", "be_rejected", "add_rejected"}
 
 other = nodes.alias("other")
@@ -437,9 +461,16 @@ def _steps(names):
     return st.tuples(st.sampled_from(names), rows).map(lambda s: (s[0], s[1] or 4) if s[0] in FAILING else s)
 
 
+_REPLACING = [
+    ("take_next_place", "take_previous_place"),
+    ("move_to_the_next_rows_owner", "move_to_another_owner"),
+]
+
+
 def _is_judged_alike(handler):
-    """The fast lane has no autoflush, so it never sends a unique value that the handler replaces."""
-    return len({name for name, _ in handler.steps} & {"take_next_place", "take_previous_place"}) < 2
+    """The fast lane has no autoflush, so it never sends a bad value that the handler replaces."""
+    steps = {name for name, _ in handler.steps}
+    return not any(steps.issuperset(pair) for pair in _REPLACING)
 
 
 handlers = st.builds(
@@ -448,6 +479,7 @@ handlers = st.builds(
         st.lists(_steps(INDEPENDENT), min_size=1, max_size=5),
         st.lists(_steps(INDEPENDENT) | _steps(STEPS), min_size=1, max_size=5),
         st.lists(_steps(STEPS), min_size=2, max_size=6),
+        st.lists(_steps(BESIDE_THE_ROW), min_size=2, max_size=4),
     ),
     rows=st.sampled_from(["plain", "plain", "core", "version", "event"]),
     where=st.sampled_from(["all", "all", "own column", "own column", "siblings", "logs"]),

@@ -49,6 +49,25 @@ def test_a_write_to_a_parent_between_its_read_and_its_change(column, reached_by,
     assert table.column(column) == ([103] if column == "n" else [{"ours": 3, "theirs": 1}])
 
 
+@pytest.mark.parametrize("forgotten_by", ["expire", "refresh", "expunge"])
+@pytest.mark.parametrize("column", ["n", "doc"])
+def test_a_write_to_a_parent_whose_first_read_was_forgotten(column, forgotten_by, server_url, table):
+    table.fill(1, doc={"ours": 0})
+    table.execute(notes.insert(), [{"item_id": 1}] * 3)
+    edit = once(lambda: table.execute(items.update().values(n=items.c.n + 100, doc={"ours": 0, "theirs": 1})))
+
+    def count(self, note):
+        self.session.flush()
+        item = self.session.get(Item, 1)
+        new = item.n + 1 if column == "n" else item.doc | {"ours": item.doc["ours"] + 1}
+        edit()
+        getattr(self.session, forgotten_by)(item)
+        setattr(item if item in self.session else self.session.get(Item, 1), column, new)
+
+    assert run_backfill(backfill(sa.select(Note), count), server_url).done
+    assert table.column(column) == ([103] if column == "n" else [{"ours": 3, "theirs": 1}])
+
+
 @pytest.mark.parametrize("change", ["link", "delete"])
 def test_a_decision_about_another_object_is_made_again_if_the_application_changed_it(
     change, server_url, table

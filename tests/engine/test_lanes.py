@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from decimal import Decimal
 
 import pytest
@@ -71,7 +72,7 @@ def test_a_dry_run_reports_the_lane_its_cost_and_a_faster_way(url, nodes):
     fast = run_backfill(every_row("own_column").backfill("a"), url, dry_run=True).dry_run
     assert (fast.lane.name, fast.lane.reason, fast.lane.statements_per_row < 1) == ("fast", None, True)
     plain = run_backfill(every_row("change_owner").backfill("b"), url, dry_run=True).dry_run
-    assert (plain.lane.name, plain.lane.statements_per_row >= 3) == ("plain", True)
+    assert (plain.lane.name, plain.lane.statements_per_row >= 2) == ("plain", True)
     assert "because the handler changes another object" in plain.text()
     assert "`batch.rows()` in a BatchBackfill" in plain.text()
 
@@ -469,3 +470,50 @@ def test_naming_the_lane_is_not_taken_for_a_write_by_the_application(sqlite_url,
     monkeypatch.setattr(LockBudget, "gap_after", note_budget)
     run_backfill(backfill(sa.select(Item), lambda self, item: {"n": 1}), sqlite_url, batch_size=2)
     assert budgets[-1].hold_seconds >= HOLD_SECONDS
+
+
+@pytest.mark.parametrize("step", ["change_owner", "change_parts", "insert_by_sql", "add_to_collection"])
+def test_the_plain_lane_reads_and_writes_its_rows_together_while_nothing_can_tell(step, url, nodes):
+    with statements() as seen:
+        assert run_backfill(every_row("own_column", step).backfill("a"), url, batch_size=9).changed == 9
+    assert sum(bool(re.match(r"UPDATE .*\bnodes\b", sql)) for sql in seen) == 1
+
+
+def spreading(way, server):
+    """Statements after which a write to `tags` changes the `label` of the next post."""
+    if way == "trigger":
+        body = "UPDATE posts SET label = 'b' WHERE id = NEW.id + 1"
+        if server != "postgresql":
+            return [f"CREATE TRIGGER t AFTER UPDATE ON tags FOR EACH ROW BEGIN {body}; END"]
+        return [
+            f"CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NEW; END $$",
+            "CREATE TRIGGER t AFTER UPDATE ON tags FOR EACH ROW EXECUTE FUNCTION f()",
+        ]
+    return []
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("way", ["trigger", "ON UPDATE CASCADE", "ON DELETE SET NULL"])
+def test_a_later_row_shows_what_a_write_to_another_table_did_to_it(way, listed, url, engine):
+    execute = Items(engine).execute
+    link = "" if way == "trigger" else f", FOREIGN KEY (label) REFERENCES tags (code) {way}"
+    execute("CREATE TABLE tags (id INTEGER PRIMARY KEY, code VARCHAR(9) UNIQUE)")
+    execute(f"CREATE TABLE posts (id INTEGER PRIMARY KEY, label VARCHAR(9), seen VARCHAR(9){link})")
+    execute("INSERT INTO tags VALUES (1, 'a'), (2, 'c')")
+    execute("INSERT INTO posts VALUES (1, 'c', NULL), (2, 'a', NULL), (3, 'c', NULL)")
+    for sql in spreading(way, engine.name):
+        execute(sql)
+    posts = sa.Table("posts", sa.MetaData(), autoload_with=engine)
+    write = "DELETE FROM tags WHERE id = 1" if "DELETE" in way else "UPDATE tags SET code = 'b' WHERE id = 1"
+
+    def note(self, post):
+        if post.id == 1:
+            self.session.execute(sa.text(write))
+        return {"seen": post.label or "none"}
+
+    select = sa.select(posts).where(
+        posts.c.label.in_(["b", "c", *map(str, range(600))]) if listed else sa.true()
+    )
+    assert run_backfill(backfill(select, note), url).done
+    second = "b" if "DELETE" not in way else None if listed else "none"
+    assert execute("SELECT seen FROM posts ORDER BY id") == [("c",), (second,), ("c",)]

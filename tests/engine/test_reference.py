@@ -73,3 +73,18 @@ def test_each_step_beside_a_failing_row_ends_as_the_reference_loop_does(rows, co
     for step in handlers.STEPS:
         steps = [("own_column", None), (step, None), ("raise_error", 6)]
         compare(Handler(steps, rows, where="own column"), [None])
+
+
+@pytest.mark.parametrize(
+    ("steps", "where"),
+    [
+        (["savepoint_rolled_back_after_a_flush", "change_owner"], "all"),
+        (["add_owner", "move_to_the_next_rows_owner", "flush"], "all"),
+        (["be_rejected", "flush", "own_column", "insert_by_sql"], "all"),
+        (["own_document", "flush", "own_document"], "all"),
+        (["add_linked", "flush", "add_to_collection", "own_column"], "all"),
+        (["insert_by_sql", "own_column"], "logs"),
+    ],
+)
+def test_what_could_tell_that_rows_are_read_early_or_written_late(steps, where, compare):
+    compare(Handler([(step, None) for step in steps], where=where), [None])

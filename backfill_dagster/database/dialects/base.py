@@ -166,6 +166,10 @@ class Dialect(ABC):
     def referenced_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
         """The columns that foreign keys point to."""
 
+    @abstractmethod
+    def cascades(self, connection: sa.Connection, table: sa.TableClause, event: str) -> bool:
+        """Whether a foreign key can pass that kind of write on to another table."""
+
     # Tables and statements
 
     def rounds_json_numbers(self, connection: sa.Connection) -> bool:

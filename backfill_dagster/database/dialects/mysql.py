@@ -193,6 +193,16 @@ class MySQL(Dialect):
         )
         return set(found.scalars())
 
+    def cascades(self, connection: sa.Connection, table: sa.TableClause, event: str) -> bool:
+        found = connection.exec_driver_sql(
+            "SELECT 1 FROM information_schema.referential_constraints "
+            "WHERE unique_constraint_schema = COALESCE(%s, DATABASE()) AND referenced_table_name = %s "
+            "AND CASE %s WHEN 'UPDATE' THEN update_rule WHEN 'DELETE' THEN delete_rule END "
+            "NOT IN ('NO ACTION', 'RESTRICT')",
+            (table.schema, table.name, event),
+        )
+        return bool(found.first())
+
     def rounds_json_numbers(self, connection: sa.Connection) -> bool:
         return not getattr(connection.dialect, "is_mariadb", False)
 

@@ -73,6 +73,10 @@ _TRIGGERS = """
     WHERE tgrelid IN (TABLE family) AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & %(event)s <> 0
     UNION ALL SELECT rulename, NULL FROM pg_rewrite WHERE ev_class = %(table)s::regclass
 """
+_CASCADES = """
+    SELECT 1 FROM pg_constraint WHERE confrelid = %s::regclass
+    AND CASE %s WHEN 'UPDATE' THEN confupdtype WHEN 'DELETE' THEN confdeltype END NOT IN ('a', 'r')
+"""
 _REFERENCED = """
     SELECT lower(attname) FROM pg_constraint JOIN pg_attribute ON attrelid = confrelid
     WHERE confrelid = %s::regclass AND attnum = ANY(confkey)
@@ -158,11 +162,17 @@ class PostgreSQL(Dialect):
         return set(connection.exec_driver_sql(_FUNCTIONS, (names,)).scalars()) - _HARMLESS_VOLATILE
 
     def triggers(self, connection: sa.Connection, table: sa.TableClause, event: str) -> dict[str, str | None]:
-        asked = {"table": _regclass(connection, table), "event": {"INSERT": 4, "UPDATE": 16}[event]}
+        asked = {
+            "table": _regclass(connection, table),
+            "event": {"INSERT": 4, "DELETE": 8, "UPDATE": 16}[event],
+        }
         return {row[0]: row[1] for row in connection.exec_driver_sql(_TRIGGERS, asked)}
 
     def referenced_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
         return set(connection.exec_driver_sql(_REFERENCED, (_regclass(connection, table),)).scalars())
+
+    def cascades(self, connection: sa.Connection, table: sa.TableClause, event: str) -> bool:
+        return bool(connection.exec_driver_sql(_CASCADES, (_regclass(connection, table), event)).first())
 
     def size_of(self, column: Column, stored_type: sa.types.TypeEngine[Any]) -> sa.ColumnElement[int]:
         # Of text and bytes this reads only the header, however large the value.

@@ -131,6 +131,18 @@ class SQLite(Dialect):
         )
         return set(found.scalars())
 
+    def cascades(self, connection: sa.Connection, table: sa.TableClause, event: str) -> bool:
+        # Under a constraint with ON CONFLICT REPLACE, any write can delete.
+        found = connection.exec_driver_sql(
+            "SELECT 1 FROM sqlite_master AS t, pragma_foreign_key_list(t.name) AS k, sqlite_master AS own "
+            "WHERE t.type = 'table' AND lower(k.\"table\") = :name AND lower(own.name) = :name AND ("
+            "(:event = 'UPDATE' AND k.on_update NOT IN ('NO ACTION', 'RESTRICT')) OR "
+            "((:event = 'DELETE' OR own.sql LIKE '%replace%') "
+            "AND k.on_delete NOT IN ('NO ACTION', 'RESTRICT')))",
+            {"name": table.name.lower(), "event": event},
+        )
+        return bool(found.first())
+
     def may_hold_null(self, connection: sa.Connection, column: Column, *, primary: bool) -> bool:
         # SQLite lets a primary key hold NULL, and few schemas forbid it, so look.
         return not primary or bool(connection.scalar(sa.select(sa.exists().where(column.is_(None)))))

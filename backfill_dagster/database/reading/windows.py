@@ -13,7 +13,6 @@ from backfill_dagster.database.dialects.base import Clause
 from backfill_dagster.database.keys import KeyValue, Raw, raw
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.selects import LONG_LIST, ListFilter, with_long_lists_inline
-from backfill_dagster.database.statements import Statement
 
 SCAN_ROWS = 50_000  # the most that one statement reads where no index serves the filter
 SLOW_PROBE = 0.1
@@ -70,12 +69,6 @@ class Window:
         later = collection.loader(collection.unfiltered.where(after, up_to, *rest))
         return lambda session, lower, upper: (later if lower else first)(
             session, dict(zip(names, (*upper, *(lower or ())), strict=False))
-        )
-
-    def may_be_outdated_by(self, write: Statement) -> bool:
-        """Whether it may have given a later row a listed value that the conditions lack."""
-        return self.listed is not None and (
-            write.kind != "write" or not write.words.names.keys().isdisjoint(self.listed.column_names)
         )
 
 

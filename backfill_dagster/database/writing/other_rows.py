@@ -17,6 +17,7 @@ from backfill_dagster.database.dialects.base import Dialect
 from backfill_dagster.database.faults import TooMany, TransactionLost
 from backfill_dagster.database.reading.collection import eager_relationships
 from backfill_dagster.database.writing.in_place import fingerprint
+from backfill_dagster.database.writing.values import IMMUTABLE
 from backfill_dagster.errors import InvalidBackfill
 
 if TYPE_CHECKING:
@@ -63,7 +64,9 @@ class OtherRows:
 
     def check(self, session: BatchSession, changed: list[compat.State]) -> None:
         unchecked: dict[orm.Mapper[Any], dict[Any, compat.State]] = {}
+        first_read = {}
         for state in changed:
+            first_read[state] = session.first_read.pop(state.key, {})
             safe = state in session.own or state in session.locked
             if not safe and state.identity not in self._contended.get(state.mapper, ()):
                 unchecked.setdefault(state.mapper, {})[state.identity] = state
@@ -71,9 +74,20 @@ class OtherRows:
             if _loads_only_itself(mapper):
                 self._changed_mappers.add(mapper)
             loaded = {identity: as_loaded(session, state) for identity, state in states.items()}
-            names = sorted(set().union(*loaded.values()))
+            # A new value may have been worked out from a read that has since been expired or repeated.
+            first = {
+                identity: {
+                    name: v for name, v in first_read[state].items() if name in compat.old_values(state)
+                }
+                for identity, state in states.items()
+            }
+            names = sorted(set().union(*loaded.values(), *first.values()))
             stored = self._lock(session.guard.connection, mapper, list(states), names)
-            if stale := {key for key in stored.keys() & loaded.keys() if differ(loaded[key], stored[key])}:
+            if stale := {
+                key
+                for key in stored.keys() & loaded.keys()
+                if differ(loaded[key], stored[key]) or differ(first[key], stored[key])
+            }:
                 self._contended.setdefault(mapper, set()).update(stale)
                 self._restarts += 1
                 if self._restarts > MOST_RESTARTS:
@@ -120,6 +134,17 @@ def as_loaded(session: BatchSession, state: compat.State) -> dict[str, Any]:
                 value = pickle.loads(document)
         if isinstance(column, sa.Column) and value is not orm.NO_VALUE:
             values[name] = value
+    return values
+
+
+def comparable_values(state: compat.State) -> dict[str, Any]:
+    """The object's column values, safe from changes in place."""
+    values = {}
+    for name, column in state.mapper.columns.items():
+        if name in state.dict and isinstance(column, sa.Column):
+            with suppress(Exception):  # A value that cannot be copied is left to `as_loaded`.
+                value = state.dict[name]
+                values[name] = value if type(value) in IMMUTABLE else pickle.loads(pickle.dumps(value))
     return values
 
 

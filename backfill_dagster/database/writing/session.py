@@ -11,7 +11,7 @@ from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.writing.in_place import InPlaceChangeTracker
-from backfill_dagster.database.writing.other_rows import OtherRows
+from backfill_dagster.database.writing.other_rows import OtherRows, comparable_values
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.values import check_object
 
@@ -29,6 +29,8 @@ class BatchSession(compat.Session):
         self.in_place = InPlaceChangeTracker(guard.connection.dialect)
         self.own: set[compat.State] = set()  # The batch's rows, and objects that it has inserted.
         self.locked: set[compat.State] = set()  # Other objects that are current and locked.
+        # What other objects first held, by identity key, as they may be expired or loaded again.
+        self.first_read: dict[Any, dict[str, Any]] = {}
         self.flushing = False  # Unlike SQLAlchemy's own flag, this is not set by the `bulk_` methods.
         self.kept: dict[compat.State, Any] = {}  # What `before_batch` loaded and still holds.
         self.kept_info: dict[Any, Any] = {}
@@ -86,6 +88,7 @@ class BatchSession(compat.Session):
         self.in_place.forget()
         self.own.clear()
         self.locked.clear()
+        self.first_read.clear()
         self.gave_connection = False
         while transaction := self.get_nested_transaction() or self.get_transaction():
             transaction.close()
@@ -100,6 +103,11 @@ class BatchSession(compat.Session):
             self.expunge_all()
         if self.other_rows:
             self.other_rows.detached.watch(states)
+
+    def has_flush_listeners(self) -> bool:
+        return self.has_other_listeners(
+            "before_flush", "after_flush", "after_flush_postexec", "before_commit"
+        )
 
     def has_other_listeners(self, *events: str) -> bool:
         return compat.listeners(self, *events) > len(_OWN_LISTENERS.intersection(events))
@@ -136,6 +144,9 @@ def _track(session: BatchSession, instance: object) -> None:
         session.on_load(instance)
     if session._loading_locked:
         session.locked.add(instance_state(instance))
+    elif session.other_rows and not session.on_lookup:  # The fast lane sets that, and writes no other row.
+        state = instance_state(instance)
+        session.first_read.setdefault(state.key, comparable_values(state))
 
 
 @sa.event.listens_for(BatchSession, "pending_to_persistent")

@@ -17,10 +17,9 @@ from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.writing.bulk_update import Write, Writer
 from backfill_dagster.database.writing.changes import RowCaller
 from backfill_dagster.database.writing.session import BatchSession
-from backfill_dagster.database.writing.values import IMMUTABLE
-from backfill_dagster.engine.batches.independence import Independence, NotIndependent, copied
+from backfill_dagster.engine.batches.independence import Independence, NotIndependent, copied_values
 from backfill_dagster.engine.batches.independence_watch import IndependenceWatch
-from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed, fit_in_memory
+from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed, end_early, fit_in_memory
 from backfill_dagster.policy.sizing import SMALLEST_TUNED
 
 _SAVEPOINT = "SAVEPOINT backfill_write"
@@ -46,7 +45,7 @@ class FastLane:
             with self._watch.watching():
                 rows = self._load()
                 self._handle(rows, deadline)
-            self._end_early(list(rows))
+            end_early(self._connection, self._window, self._outcome, list(rows), self._watch.turn)
             self._write()
         except NotIndependent:
             self._guard.interruption = self._guard.error = None
@@ -113,9 +112,7 @@ class FastLane:
         if not values:
             return None
         self._watch.assigned.update(values)
-        if IMMUTABLE.issuperset(map(type, values.values())):
-            return values
-        return {name: v if type(v) in IMMUTABLE else copied(v) for name, v in values.items()}
+        return copied_values(values)
 
     def _take_object(self, row: Any, _values: object) -> dict[str, Any] | None:
         state = instance_state(row)
@@ -143,15 +140,6 @@ class FastLane:
     def _forget_additions(self) -> None:
         compat.expunge_without_cascade(self._session, self._watch.added)
         self._watch.added.clear()
-
-    def _end_early(self, identities: list[KeyValue]) -> None:
-        if self._watch.turn < len(identities):
-            # A row whose key the application has just changed can have been loaded out of order.
-            order = self._window.lock_after(self._connection, None, among=set(identities))
-            if list(order) != identities:
-                raise TooMany(self._watch.turn)
-            self._outcome.ended_at = order[identities[self._watch.turn - 1]]
-            self._outcome.unreached = set(identities[self._watch.turn :])
 
     def _write(self) -> None:
         if not self._inserts:

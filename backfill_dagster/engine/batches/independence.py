@@ -17,7 +17,7 @@ from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.catalog import ServerCatalog, columns_named
 from backfill_dagster.database.faults import Interruption
 from backfill_dagster.database.reading.collection import Collection
-from backfill_dagster.database.statements import Statement
+from backfill_dagster.database.statements import Statement, Words
 from backfill_dagster.database.writing.values import IMMUTABLE, is_expression
 
 
@@ -38,12 +38,26 @@ class Model:
     version: str | None
     generated: list[str]  # The attributes that it leaves with other values.
 
+    def new_values(self, state: compat.State) -> dict[str, Any]:
+        """Those of the object's plain columns that a flush would send."""
+        now, values = state.dict, {}
+        for name, old in compat.old_values(state).items():
+            if name in self.plain and name in now:
+                new = now[name]
+                if type(new) in IMMUTABLE:
+                    if new != old:
+                        values[name] = new
+                elif is_expression(type(new)) or self.plain[name].compare_values(new, old) is not True:
+                    values[name] = copied(new)
+        return values
+
 
 class Independence:
     def __init__(self, connection: sa.Connection, collection: Collection, catalog: ServerCatalog) -> None:
         self._collection, self._catalog, self.table = collection, catalog, collection.table.name.lower()
         self.triggers = catalog.triggers(connection, collection.table, "UPDATE")
         self.referenced = collection.dialect.referenced_columns(connection, collection.table)
+        self.referring = _referring_columns(connection, collection.table)
         self.model: Callable[[type], Model] = cache(self._find_model)
         # `city.city` is a column, unless a schema has that name too.
         schemas = {collection.table.schema, collection.dialect.schema, connection.dialect.default_schema_name}
@@ -65,6 +79,12 @@ class Independence:
             return "the collection's options fill related objects differently for each row"
         return None
 
+    def may_read_ahead(self, connection: sa.Connection) -> bool:
+        """Whether loading and writing the rows does no more than the two statements show."""
+        collection = self._collection
+        unseen = self.objection or self.triggers.hidden or self._catalog.is_view(connection, collection.table)
+        return not (unseen or collection.loads_others or collection.is_random)
+
     def _stay_in_their_row(self, connection: sa.Connection, defaults: list[Any]) -> bool:
         expressions = self._expressions(connection, defaults)
         return not any(map(compat.reads_its_context, filter(None, defaults))) and all(
@@ -77,9 +97,21 @@ class Independence:
 
     def check_read(self, connection: sa.Connection, sent: Statement, *, of_window: bool) -> None:
         """A statement that selects the window's rows names their table once."""
-        words, who = sent.words, "the collection" if of_window else "the handler"
-        if sent.kind != "read" or words.may_write:
+        who = "the collection" if of_window else "the handler"
+        if sent.kind != "read" or sent.words.may_write:
             raise NotIndependent(f"{who} sends SQL that may write")
+        self._check_names(connection, sent.words, who, of_window=of_window)
+
+    def check_write(self, connection: sa.Connection, sent: Statement, names_in_window: set[str]) -> None:
+        """It may change one table, if the statement that selects the window's rows does not name that."""
+        target = sent.target
+        if not target or target.name.lower() in names_in_window | {self.table}:
+            raise NotIndependent("the handler may write what the collection reads")
+        if not self._catalog.writes_one_table(connection, sent):
+            raise NotIndependent(f"a write to {target.name} may reach other tables")
+        self._check_names(connection, sent.words, "the handler", of_window=False)
+
+    def _check_names(self, connection: sa.Connection, words: Words, who: str, *, of_window: bool) -> None:
         mentions = words.names[self.table] - words.namesakes[self.table] * self._has_namesake_column
         if mentions > of_window:
             raise NotIndependent(f"{who} reads {self.table} beyond the row in hand")
@@ -111,18 +143,11 @@ class Independence:
         """Do for a changed object what a flush would, but return the new values in place of sending them."""
         if model.has_events:
             compat.fire("before_update", state, connection)
-        now, values, old_values = state.dict, {}, compat.old_values(state)
-        for name, old in old_values.items():
-            if name not in model.plain or name not in now:
-                if name in model.backrefs and name not in now:
-                    continue
+        now = state.dict
+        for name in compat.old_values(state):
+            if name not in (model.plain if name in now else model.backrefs):
                 raise NotIndependent(f"the handler changes `{name}`, which is not a plain column")
-            new = now[name]
-            if type(new) in IMMUTABLE:
-                if new != old:
-                    values[name] = new
-            elif is_expression(type(new)) or model.plain[name].compare_values(new, old) is not True:
-                values[name] = copied(new)
+        values = model.new_values(state)
         if values and (version := model.version) and version not in values:
             generate: Any = state.mapper.version_id_generator
             values[version] = now[version] = generate(getattr(state.obj(), version))
@@ -173,6 +198,17 @@ def _foreign_keys(state: compat.State) -> dict[str, Any]:
             for source, column in link.synchronize_pairs:
                 values[str(column.key)] = getattr(target, link.mapper.get_property_by_column(source).key)
     return values
+
+
+def _referring_columns(connection: sa.Connection, table: sa.TableClause) -> set[str]:
+    keys = sa.inspect(connection).get_foreign_keys(table.name, table.schema)
+    return {name.lower() for key in keys for name in key["constrained_columns"]}
+
+
+def copied_values(values: dict[str, Any]) -> dict[str, Any]:
+    if IMMUTABLE.issuperset(map(type, values.values())):
+        return values
+    return {name: v if type(v) in IMMUTABLE else copied(v) for name, v in values.items()}
 
 
 def copied(value: Any) -> Any:

@@ -47,9 +47,7 @@ class IndependenceWatch:
         session, guard = self._session, self._session.guard
         if self._rules.objection:
             raise NotIndependent(self._rules.objection)
-        if session.has_other_listeners(
-            "before_flush", "after_flush", "after_flush_postexec", "before_commit"
-        ):
+        if session.has_flush_listeners():
             raise NotIndependent("the session has listeners on its flushes")
         for state in session.kept:
             self._refuse_walked(state.mapper, "`before_batch` holds")

@@ -5,9 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.faults import TooMany
+from backfill_dagster.database.faults import TooMany, TransactionLost
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.database.writing.session import BatchSession
 
 BATCH_BYTES = 16_000_000  # A batch is held in memory a few times over.
 
@@ -49,3 +50,27 @@ def fit_in_memory(connection: sa.Connection, window: Window) -> float:
     if load > 2:
         raise TooMany(rows / load)
     return load
+
+
+def end_early(
+    connection: sa.Connection, window: Window, outcome: Outcome, loaded: list[KeyValue], reached: int
+) -> None:
+    """Note where the window ends, if fewer rows were reached than were loaded."""
+    if reached < len(loaded):
+        # A row whose key the application has just changed can have been loaded out of order.
+        order = window.lock_after(connection, None, among=set(loaded))
+        if list(order) != loaded:
+            raise TooMany(reached)
+        outcome.ended_at, outcome.unreached = order[loaded[reached - 1]], set(loaded[reached:])
+
+
+def roll_back(session: BatchSession, savepoint: sa.NestedTransaction, error: BaseException) -> None:
+    guard = session.guard
+    try:
+        session.empty()
+        savepoint.close()  # A failed flush has rolled it back already.
+        if guard.dialect.rolled_back_unseen(guard.connection):
+            raise TransactionLost
+    except Exception:
+        raise WindowFailed(error) from None  # The error took the whole transaction with it.
+    guard.error = None

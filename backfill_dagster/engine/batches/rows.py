@@ -3,7 +3,7 @@
 The reference loop takes each row in key order, in a transaction and a session of its own. The plain lane
 below is that loop inside the batch's transaction, so it is right for any code. The fast lane is right only
 while rows are independent. It commits nothing until that is shown for a whole window, so a window that it
-gives up can start again in the plain lane.
+gives up can start again in the plain lane. So can one that the plain lane's shortcut gives up.
 """
 
 import time
@@ -14,7 +14,6 @@ from typing import Any
 
 from sqlalchemy.orm.attributes import instance_state
 
-from backfill_dagster.database import faults
 from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
@@ -25,7 +24,8 @@ from backfill_dagster.database.writing.changes import RowCaller
 from backfill_dagster.database.writing.session import BatchSession, run_hook
 from backfill_dagster.engine.batches.fast_lane import FastLane
 from backfill_dagster.engine.batches.independence import Independence, NotIndependent
-from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
+from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed, roll_back
+from backfill_dagster.engine.batches.shortcut import Shortcut
 from backfill_dagster.errors import InvalidBackfill
 
 FEWEST_ROWS_PER_SAVEPOINT = 16  # A failure runs this many good rows again at most, in a tuned batch.
@@ -39,6 +39,7 @@ class RowHandler:
         self._catalog = ServerCatalog(collection.dialect)
         self._independence: Independence | None = None
         self.why_plain: str | None = None
+        self._has_shortcut = True
 
     def handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
         """The window may end early, once `seconds` have passed."""
@@ -53,6 +54,11 @@ class RowHandler:
                 self.why_plain = found.reason
             finally:
                 session.empty()
+        if self.why_plain and self._has_shortcut:
+            try:
+                return Shortcut(self._caller, self._independence, self._writer, session, window).run(deadline)
+            except NotIndependent as found:
+                self._has_shortcut = found.reason is None
         outcome = PlainLane(self._caller, self._catalog, self._writer, session, window).run(deadline)
         if self.why_plain is None and not (outcome.failed or outcome.ended_at):
             self.why_plain = "the database accepts them only one at a time"
@@ -166,7 +172,10 @@ class PlainLane:
     def _on_statement(self, sent: Statement) -> None:
         if sent.kind != "savepoint" and not self._catalog.only_reads(self._connection, sent):
             self._wrote = True
-            self._window_is_stale |= self._window.may_be_outdated_by(sent)
+            if listed := self._window.listed:
+                # The window's conditions have only the listed values that matched when it was chosen.
+                named = not sent.words.names.keys().isdisjoint(listed.column_names)
+                self._window_is_stale |= named or not self._catalog.writes_one_table(self._connection, sent)
 
     def _save(self) -> None:
         self._session.empty()
@@ -174,15 +183,11 @@ class PlainLane:
         self._savepoint, self._saved = self._connection.begin_nested(), len(self._passed)
 
     def _roll_back(self, error: BaseException) -> None:
+        roll_back(self._session, self._savepoint, error)
         try:
-            self._session.empty()
-            self._savepoint.close()  # A failed flush has rolled it back already.
-            if self._collection.dialect.rolled_back_unseen(self._connection):
-                raise faults.TransactionLost
             self._savepoint = self._connection.begin_nested()
         except Exception:
-            raise WindowFailed(error) from None  # The error took the whole transaction with it.
-        self._guard.error = None
+            raise WindowFailed(error) from None
         del self._passed[self._saved :]
 
     def _end(self, **early: Any) -> Outcome:
