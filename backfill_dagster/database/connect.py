@@ -13,7 +13,7 @@ from backfill_dagster.database.dialects.base import Dialect, Limits
 from backfill_dagster.database.dialects.mysql import MySQL
 from backfill_dagster.database.dialects.postgresql import PostgreSQL
 from backfill_dagster.database.dialects.sqlite import SQLite
-from backfill_dagster.database.faults import Interruption, TransactionLost, mark_as_ours
+from backfill_dagster.database.faults import Interruption, mark_as_ours
 from backfill_dagster.errors import InvalidInput, Refused, Unreachable
 from backfill_dagster.privacy import scrub
 
@@ -93,14 +93,6 @@ class Database:
             except BaseException:
                 roll_back(connection)
                 raise
-
-
-def end_read(connection: sa.Connection) -> None:
-    """End the server's transaction and keep SQLAlchemy's, so that a session's objects stay loaded."""
-    try:
-        connection.connection.rollback()
-    except connection.dialect.loaded_dbapi.Error:
-        raise TransactionLost("the connection was lost") from None
 
 
 def roll_back(connection: sa.Connection) -> None:

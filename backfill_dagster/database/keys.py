@@ -53,6 +53,8 @@ def raw(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
 
 
 def encode(key: KeyValue) -> str:
+    if len(key) == 1 and type(key[0]) is int:  # The usual key. This gives the same text much sooner.
+        return f"[{key[0]}]"
     return json.dumps([_encode(value) for value in key], separators=(",", ":"))
 
 

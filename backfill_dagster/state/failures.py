@@ -32,6 +32,8 @@ class Failure:
 
 def label(identity: KeyValue) -> str:
     """The key as it is listed. Its columns are quoted as in CSV where one holds a comma."""
+    if len(identity) == 1 and type(identity[0]) is int:
+        return str(identity[0])
     parts = [scrub(keys.label((value,))) for value in identity]
     if len(parts) > 1 and any("," in part for part in parts):
         parts = ['"' + part.replace('"', '""') + '"' if {",", '"'} & set(part) else part for part in parts]
@@ -101,7 +103,7 @@ def list_claimed(
         "row_key": [keys.encode(identity) for identity, _ in rows.values()],
         "label": [label(identity) for identity, _ in rows.values()],
         "attempts": [entry.attempts + 1 if entry else 1 for _, entry in rows.values()],
-        "released": [entry.released if entry else None for _, entry in rows.values()],
+        "released": [1 if entry and entry.released else None for _, entry in rows.values()],
     }
     insert_many(connection, failures, shared | {"failed_at": now()}, columns)
     doubts = sum(entry.in_doubt for entry in earlier)

@@ -36,6 +36,7 @@ class Checkpoint:
     batch_open: bool
     pass_handled: int | None
     calls_held_until: float | None
+    assumed: bool = False  # The row has not been read. `close` is then the fence, and checks the assumption.
 
 
 class Lease:
@@ -55,11 +56,13 @@ class Lease:
         self._open = shards.update().where(self._ours).values(sequence=shards.c.sequence + 1)
         self._read = sa.select(*self._state, *of_run).where(self._ours)
         self._open_and_read = self._open.returning(*self._state, *of_run)
-        self._close = (
-            shards.update()
-            .where(self._ours, shards.c.sequence == sa.bindparam("opened"))
-            .values({name: shards.c[name] + sa.bindparam(f"add_{name}") for name in vars(Counters())})
+        moved = {name: shards.c[name] + sa.bindparam(f"add_{name}") for name in vars(Counters())}
+        opened, (request, held) = sa.bindparam("opened", type_=sa.BigInteger), of_run
+        self._close = shards.update().where(self._ours, shards.c.sequence == opened).values(moved)
+        undisturbed = sa.and_(
+            request.is_(None), sa.func.coalesce(held, 0) == sa.bindparam("held", type_=sa.Double)
         )
+        self._open_and_close = self._open.where(shards.c.sequence + 1 == opened, undisturbed).values(moved)
 
     @classmethod
     def claim(cls, connection: sa.Connection, shard: Shard, worker: str, worker_name: str) -> Lease:
@@ -94,7 +97,9 @@ class Lease:
             **{f"add_{name}": n for name, n in vars(counters).items()},
             **columns,
         }
-        if connection.execute(self._close, values).rowcount != 1:
+        if opened.assumed:
+            values["held"] = opened.calls_held_until or 0
+        if connection.execute(self._open_and_close if opened.assumed else self._close, values).rowcount != 1:
             raise TransactionLost("the batch's transaction was rolled back before it ended")
 
     def note(self, connection: sa.Connection, **columns: Any) -> bool:

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from backfill_dagster import EffectBackfill, NotPerformed, Refused, RetryLater, Status, StopCode, run_backfill
+from backfill_dagster.database.keys import encode
 from backfill_dagster.engine import control, failed_rows
 from backfill_dagster.engine.execute import execute
 from backfill_dagster.engine.launch import Launch
@@ -512,3 +513,79 @@ def test_an_object_is_locked_again_after_a_savepoint_has_freed_it(postgresql_url
 
     assert run(backfill(sa.select(Item), perform, EffectBackfill), postgresql_url).in_doubt == 1
     assert table.execute("SELECT text FROM notes") == [("theirs",)]
+
+
+QUICK = 30  # By this row, quick calls are claimed and loaded as the one before is settled.
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr("backfill_dagster.engine.batches.dispatcher.QUICK_SECONDS", WAIT)
+
+
+def test_a_pause_among_quick_calls_claims_no_more(url, table, quick):
+    cls = Effect.doing(lambda self, item: item.id == QUICK and ask(control.pause, cls, url, "ada"))
+    table.fill(40)
+    summary = run(cls, url, batch_size=100)
+    assert (summary.stop_code, summary.processed, summary.in_doubt) == (StopCode.PAUSED, QUICK, 0)
+    assert (cls.sent, sum(table.column())) == ([*range(1, QUICK + 1)], QUICK)
+
+
+def test_a_worker_that_loses_its_shard_among_quick_calls_commits_no_more(url, table, quick):
+    def action(self, item):
+        if item.id == QUICK:
+            table.execute("UPDATE backfill_shards SET epoch = epoch + 1")
+
+    table.fill(40)
+    with pytest.raises(Refused, match="taken for dead"):
+        run_backfill(cls := Effect.doing(action), url, batch_size=100)
+    assert (cls.sent[-1], sum(table.column())) == (QUICK, QUICK - 1)
+    assert table.execute("SELECT count(*) FROM backfill_ledger") == [(QUICK,)]
+
+
+@pytest.mark.parametrize("selected", [Item, items])
+def test_quick_calls_see_current_rows_and_keep_the_applications_writes(selected, url, table, quick):
+    def perform(self, row):
+        if row.id == QUICK:
+            table.execute(items.update().where(items.c.id == QUICK).values(name="ITEM"))
+            table.execute(items.update().where(items.c.id == QUICK + 1).values(n=5))
+            table.execute(items.update().where(items.c.id == QUICK + 2).values(n=99))
+        if row.id in {QUICK + 4, QUICK + 5}:
+            self.session.execute(notes.insert().values(item_id=row.id))
+            assert row.id == QUICK + 4
+        return {"n": row.n + 1, "name": "sent"}
+
+    table.fill(40, name="item")
+    cls = backfill(sa.select(selected).where(items.c.n < 99), perform, EffectBackfill)
+    with statements() as sent:
+        run(cls, url, batch_size=100)
+    assert (doubts(cls, url), table.noted()) == ([str(QUICK), str(QUICK + 5)], [QUICK + 4])
+    assert table.column()[QUICK - 2 : QUICK + 6] == [1, 0, 6, 99, 1, 1, 0, 1]
+    assert table.column("name")[QUICK - 1] == "ITEM"
+    assert any("calls_held_until" in statement and "cursor_key=" in statement for statement in sent)
+
+
+def test_a_row_that_cannot_be_loaded_among_quick_calls_fails_alone(url, table, quick):
+    typed = sa.table(
+        "items", sa.column("id"), sa.column("n"), sa.column("name", sa.Enum("item", native_enum=False))
+    )
+    table.fill(40, name=lambda i: "other" if i == QUICK else "item")
+    summary = run(backfill(sa.select(typed), lambda self, row: {"n": 1}, EffectBackfill), url, batch_size=100)
+    assert (summary.processed, summary.failed, summary.in_doubt) == (39, 1, 0)
+
+
+def test_text_keys_are_listed_whole_when_many_are_claimed_at_once(url, engine):
+    words = sa.Table("words", sa.MetaData(), sa.Column("word", sa.String(40), primary_key=True))
+    given, listed = ['a"b', "c\\d", "null", "%s :e", "{f}", "grüß 🎉"], []
+
+    def perform_batch(self, rows):
+        with engine.connect() as connection:
+            listed.extend(
+                connection.execute(sa.text("SELECT label, row_key, released FROM backfill_failures"))
+            )
+
+    with engine.begin() as connection:
+        words.create(connection)
+        connection.execute(words.insert(), [{"word": word} for word in given])
+    assert run(in_bulk(perform_batch, sa.select(words)), url).done
+    assert set(listed) == {(word, encode((word,)), None) for word in given}

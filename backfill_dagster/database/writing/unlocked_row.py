@@ -5,7 +5,8 @@ saw is stale, and a new value for a stale column is refused. A SQL expression re
 never conflicts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,6 +22,7 @@ from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.values import is_expression
 
 Reader = Callable[[Any, dict[str, Any]], dict[KeyValue, Any]]
+Snapshot = dict[Any, tuple[Mapping[KeyValue, Any], int]]  # For each column: rows, and its place in them.
 
 
 class ChangedMeanwhile(Exception):
@@ -36,10 +38,15 @@ class ByIdentity:
         self._names = [f"backfill_identity_{i}" for i in range(len(identity.raw))]
         pairs = zip(identity.raw, self._names, strict=True)
         self._one = reader(select.where(*(c == sa.bindparam(name, type_=Raw()) for c, name in pairs)))
+        # Drivers take longer over hundreds of parameters than the server takes to find the rows.
+        numbers = sa.bindparam(self._names[0], type_=sa.BigInteger, expanding=True, literal_execute=True)
+        self._by_numbers = reader(select.where(identity.raw[0].in_(numbers)))
 
     def read(self, source: sa.Connection | orm.Session, rows: Sequence[KeyValue]) -> dict[KeyValue, Any]:
         if len(rows) == 1:
             return self._one(source, dict(zip(self._names, rows[0], strict=True)))
+        if len(self._names) == 1 and 0 < len(rows) <= 10_000 and all(type(row[0]) is int for row in rows):
+            return self._by_numbers(source, {self._names[0]: [row[0] for row in rows]})
         found: dict[KeyValue, Any] = {}
         for among in self._identity.among(rows):
             found |= self._reader(self._select.where(among))(source, {})
@@ -50,46 +57,92 @@ class StoredValues:
     """Reads every column that a handler could write in a walked row, whether it is selected or not."""
 
     def __init__(self, connection: sa.Connection, collection: Collection) -> None:
-        def comparable(column: Any) -> Any:
-            # PostgreSQL's drivers reject some stored values, such as a date of infinity.
-            return sa.cast(column, sa.Text) if connection.dialect.name == "postgresql" else raw(column)
-
-        self.collection, identity = collection, collection.identity
-        tables: dict[Any, Any] = {collection.table: collection.table}
+        self.collection, self._as_text = collection, connection.dialect.name == "postgresql"
+        sources: dict[Any, Any] = {collection.table: collection.table}
         if collection.mapper and collection.selects_objects:
             for member in (*collection.mapper.iterate_to_root(), *collection.mapper.self_and_descendants):
-                tables.setdefault(member.local_table, member.persist_selectable)
-        self.parts: list[tuple[list[Any], ByIdentity, ByIdentity]] = []
-        for table, source in tables.items():
+                sources.setdefault(member.local_table, member.persist_selectable)
+        self._tables: list[tuple[Any, Any, list[Any]]] = []
+        for table, source in sources.items():
             # A declaration may have a column that the table has yet to get.
             declared = table is not collection.table
             columns = [c for c in table.columns if declared or c.name.lower() in collection.stored.columns]
-            select = sa.select(*(c.label(None) for c in (*identity.raw, *map(comparable, columns))))
-            select = select.select_from(source)
-            locking = collection.dialect.locking(select, [table], wait=True)
-            plain, locked = (ByIdentity(s, identity, self._reader) for s in (select, locking))
-            self.parts.append((columns, plain, locked))
+            self._tables.append((table, source, columns))
+        self.columns = frozenset(column for *_, columns in self._tables for column in columns)
+        select = collection.select
+        only_columns = not collection.selects_objects and len(select.column_descriptions) == len(
+            select.selected_columns
+        )
+        # A Core row cannot be changed, and holds these just as they are stored, so they are read only once.
+        self.in_row = {
+            column: at
+            for name, at in collection.positions.items()
+            if only_columns
+            and isinstance(
+                collection.stored.type_of(column := collection.columns[name]), sa.Integer | sa.String
+            )
+            and _is_read_as_stored(column, connection.dialect)
+        }
+        self.not_in_row = self.columns.difference(self.in_row)
+        self._reads = cache(self._build_reads)
+
+    def read(
+        self, connection: sa.Connection, columns: frozenset[Any], rows: Sequence[KeyValue], *, lock: bool
+    ) -> Snapshot:
+        snapshot: Snapshot = {}
+        for positions, select in self._reads(columns, lock):
+            found = select.read(connection, rows)
+            snapshot |= {column: (found, at) for column, at in positions.items()}
+        return snapshot
+
+    def _build_reads(self, wanted: frozenset[Any], lock: bool) -> list[tuple[dict[Any, int], ByIdentity]]:
+        identity, reads = self.collection.identity, []
+        for table, source, its_columns in self._tables:
+            if columns := [column for column in its_columns if column in wanted]:
+                select = sa.select(*(c.label(None) for c in (*identity.raw, *map(self._comparable, columns))))
+                select = select.select_from(source)
+                select = self.collection.dialect.locking(select, [table], wait=True) if lock else select
+                positions = {column: at for at, column in enumerate(columns, len(identity.raw))}
+                reads.append((positions, ByIdentity(select, identity, self._reader)))
+        return reads
+
+    def _comparable(self, column: Any) -> Any:
+        # PostgreSQL's drivers reject some stored values, such as a date of infinity.
+        return sa.cast(column, sa.Text) if self._as_text and column not in self.in_row else raw(column)
 
     def _reader(self, select: sa.Select[Any]) -> Reader:
         width = len(self.collection.identity.raw)
-        return lambda connection, values: {r[:width]: r[width:] for r in connection.execute(select, values)}
+        return lambda connection, values: {r[:width]: r for r in connection.execute(select, values).all()}
+
+
+def _is_read_as_stored(column: Any, dialect: sa.Dialect) -> bool:
+    kind = column.type.dialect_impl(dialect)
+    is_plain = isinstance(kind, sa.Integer | sa.String) and kind.column_expression(column) is None
+    return is_plain and kind.result_processor(dialect, None) is None
 
 
 class UnlockedRows:
     def __init__(self, connection: sa.Connection, values: StoredValues, rows: Sequence[KeyValue]) -> None:
         """Notes the stored values. Make it before the rows are loaded, so that no write falls in between."""
         self._values = values
-        self._before = [plain.read(connection, rows) for _, plain, _ in values.parts]
+        self._before = values.read(connection, values.not_in_row, rows, lock=False)
 
-    def lock(self, connection: sa.Connection, rows: Sequence[KeyValue]) -> dict[KeyValue, set[Any]]:
-        """Returns the stale columns of each row."""
+    def loaded(self, rows: Mapping[KeyValue, Any]) -> None:
+        self._before |= {column: (rows, at) for column, at in self._values.in_row.items()}
+
+    def lock(
+        self, connection: sa.Connection, rows: Sequence[KeyValue], names: Iterable[str] | None = None
+    ) -> dict[KeyValue, set[Any]]:
+        """Returns the stale columns of each row: of these names, or of all."""
+        values = self._values
+        columns = values.columns if names is None else frozenset(map(values.collection.writable, names))
         stale: dict[KeyValue, set[Any]] = {identity: set() for identity in rows}
-        for (columns, _, locked), before in zip(self._values.parts, self._before, strict=True):
-            for identity, now in locked.read(connection, rows).items():
+        for column, (found, at) in values.read(connection, columns, rows, lock=True).items():
+            before, was_at = self._before[column]
+            for identity, now in found.items():
                 # As text, a NaN equals itself.
-                if identity in before and repr(now) != repr(before[identity]):
-                    values = zip(columns, now, before[identity], strict=True)
-                    stale[identity].update(column for column, new, old in values if repr(new) != repr(old))
+                if identity in before and repr(now[at]) != repr(before[identity][was_at]):
+                    stale[identity].add(column)
         return stale
 
     def conflict(self, stale: set[Any], values: dict[str, Any]) -> ChangedMeanwhile | None:
@@ -111,6 +164,12 @@ class UnlockedSession(BatchSession):
         self.before_flush: Callable[[], dict[compat.State, set[Any]]] = dict  # Locks the walked rows.
         self.on_connection: Callable[[], None] | None = None  # The guard cannot see a raw cursor.
         self.stale: dict[compat.State, set[Any]] = {}
+
+    def leave_transaction(self) -> None:
+        """Keep the loaded objects, and join the transaction that the connection has next."""
+        if transaction := self.get_transaction():
+            transaction.close()
+        self.begin()
 
     def connection(self, *args: Any, **options: Any) -> sa.Connection:
         if self.on_connection:

@@ -119,9 +119,10 @@ class Group:
         self.stage: Stage = "loading"
         self.in_transaction = self.used_session = self._wrote = False
         self.seconds = 0.0  # Spent in calls.
+        self.loaded_ahead: tuple[UnlockedSession, float] | None = None  # With the claim, and when.
         self._stale: dict[KeyValue, set[Any]] | None = None  # Known once the call's rows are locked.
 
-    def load(self, session: UnlockedSession) -> None:
+    def load(self, session: UnlockedSession, *, all_or_none: bool = False) -> None:
         """Read the rows without a lock. One that no longer matches is gone."""
         identities = [effect.identity for effect in self.effects]
         self._stored = UnlockedRows(session.guard.connection, self._tools.stored, identities)
@@ -130,6 +131,8 @@ class Group:
         except sa.exc.DBAPIError:
             raise
         except Exception:  # A stored value does not suit its type, and only that row is to fail.
+            if all_or_none:
+                raise
             session.expunge_all()
             self._rows = {}
             for effect in self.effects:
@@ -139,6 +142,7 @@ class Group:
                     raise
                 except Exception as error:
                     effect.fail(error, "loading")
+        self._stored.loaded(self._rows)
 
     def perform(
         self, session: UnlockedSession, begin: Callable[[bool], None], before_call: Callable[[], bool]
@@ -183,7 +187,8 @@ class Group:
         if not (changes := {effect: effect.values for effect in effects if effect.values}):
             return {}
         stale = self._stale if self.in_transaction else None
-        stale = stale or self._stored.lock(connection, [effect.identity for effect in changes])
+        names = set[str]().union(*changes.values())
+        stale = stale or self._stored.lock(connection, [effect.identity for effect in changes], names)
         conflicts: dict[Effect, Exception] = {
             effect: conflict
             for effect, values in changes.items()
@@ -323,8 +328,8 @@ class Group:
 
 
 @contextmanager
-def call_session(guard: StatementGuard) -> Iterator[UnlockedSession]:
-    session = UnlockedSession(guard)
+def call_session(guard: StatementGuard, session: UnlockedSession | None = None) -> Iterator[UnlockedSession]:
+    session = session or UnlockedSession(guard)
     try:
         yield session
     finally:

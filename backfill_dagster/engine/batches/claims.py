@@ -3,6 +3,10 @@
 A claim also lists the row as in doubt and moves the pass, so a kill leaves nothing to repair. A row whose
 call is put off gets its claim undone, and the pass moves back to just before it. Rows beyond it that were
 settled meanwhile are in the ledger or on the run's list, so a later batch knows to pass over them.
+
+With quick calls one at a time, round trips set the pace. A step then first tries a shortcut: it assumes that
+the shard's row is as the last step left it, which the checkpoint verifies, and it loads the rows that it
+claims. If anything goes wrong, that is rolled back and the step is taken the plain way.
 """
 
 from collections import deque
@@ -34,13 +38,19 @@ class Step:
     """One transaction, which settles some rows and claims others. It is tried until it commits."""
 
     ended: Mapping[Group, Sequence[Effect]] = field(default_factory=dict)  # With the rows to settle.
-    claiming: Sequence[Effect] = ()  # The first of the rows that are due.
+    starting: Sequence[Group] = ()  # The first of the rows that are due.
+    load: Callable[[Group], None] | None = None  # Giving this allows the shortcut.
     # These are what the latest try came to.
+    following: Checkpoint | None = None  # What the next fence will show, unless something intervenes.
     may_have_committed: bool = False
     claimed: bool = False
     position: int = 0
     conflicts: dict[Effect, Exception] = field(default_factory=dict)
     skipped: int = 0
+
+    @cached_property
+    def claiming(self) -> list[Effect]:
+        return [effect for group in self.starting for effect in group.effects]
 
     @cached_property
     def settling(self) -> list[Effect]:
@@ -56,6 +66,11 @@ class WindowClaims:
         self._position = self._passed_to = 0  # The pass stands before this row.
         self._passed: dict[int, bool] = {}  # Whether an earlier run's claim is confirmed, by position.
         self.due: deque[Effect] = deque()
+        self._expected: Checkpoint | None = None
+        # Where reads come from a snapshot, the shortcut's checkpoint would lock the run's row.
+        self._may_assume = not (
+            self._retrying or worker.database.dialect.reads_from_snapshot(worker.connection)
+        )
         claims = ledger.find(worker.connection, self.identities)
         entries = failures.entries(worker.connection, self._run_id, self.identities)
         idempotent = getattr(worker.backfill, "idempotent", False)
@@ -80,23 +95,38 @@ class WindowClaims:
 
     def take(self, step: Step, may_claim: Callable[[Checkpoint], bool]) -> None:
         """Try the step. Afterwards, call `committed`."""
+        expected, self._expected = self._expected, None
+        if expected and step.load:
+            try:
+                self._take(step, may_claim, expected)
+                return
+            except Exception:
+                step.starting[0].loaded_ahead = None
+                if step.may_have_committed:
+                    raise
+        self._take(step, may_claim, None)
+
+    def _take(self, step: Step, may_claim: Callable[[Checkpoint], bool], assumed: Checkpoint | None) -> None:
         worker, connection = self._worker, self._worker.connection
         with worker.transaction(worker.waiting_limits):
             if step.may_have_committed and self._did_commit(step):
                 return
-            step.may_have_committed = False
+            step.may_have_committed, step.following = False, None
             # Every transaction locks the application's rows before the shard, so none deadlocks with a call.
             conflicts: dict[Effect, Exception] = {}
             for group, effects in step.ended.items():
                 conflicts |= group.write_values(connection, effects)
-            opened = worker.lease.open(connection)
+            opened = assumed or worker.lease.open(connection)
             step.claimed = bool(step.claiming) and may_claim(opened)
             step.conflicts, step.position, step.skipped = conflicts, self._position, 0
             if step.settling or step.claimed or not step.claiming:
                 self._write(step, opened)
+                if assumed and step.claimed and step.load:
+                    step.load(step.starting[0])
                 step.may_have_committed = True
 
     def committed(self, step: Step) -> BatchResult:
+        self._expected = step.following if self._may_assume else None
         for effect, conflict in step.conflicts.items():
             effect.fail(conflict, "saving")
         for _ in step.claiming if step.claimed else ():
@@ -117,7 +147,7 @@ class WindowClaims:
 
     def confirm_in(self, connection: sa.Connection, effects: Sequence[Effect]) -> int:
         """Confirm calls in their own transaction, from any thread. Returns the number of its commit."""
-        opened = self._worker.lease.open(connection)
+        opened, self._expected = self._worker.lease.open(connection), None
         counters = self._settle(connection, effects)
         self._worker.lease.close(connection, opened, counters, in_flight=opened.in_flight - len(effects))
         return opened.sequence
@@ -149,13 +179,14 @@ class WindowClaims:
         next_due = self.due[len(claiming)].position if len(self.due) > len(claiming) else len(self.identities)
         step.position = min([next_due, *put_off])
         passed, rows_passed = self._pass_over(self._passed_by(step.position))
-        step.skipped = passed.skipped
+        step.skipped, in_flight = passed.skipped, opened.in_flight + len(claiming) - len(settling)
+        step.following = replace(opened, sequence=opened.sequence + 1, in_flight=in_flight, assumed=True)
         worker.advance(
             opened,
             counters + passed,
             self._keys[step.position] if step.position != self._position else None,
             len(claiming) - len(put_off) + rows_passed,
-            in_flight=opened.in_flight + len(claiming) - len(settling),
+            in_flight=in_flight,
         )
 
     def _settle(self, connection: sa.Connection, effects: Sequence[Effect]) -> Counters:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
-from itertools import islice
+from itertools import batched, islice
 from typing import Protocol
 
 import sqlalchemy as sa
@@ -20,7 +20,7 @@ from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.batches.call_rate import CallRate, Turn
-from backfill_dagster.engine.batches.calls import GROUP_SECONDS, LARGEST_GROUP, Effect, Group, Tools
+from backfill_dagster.engine.batches.calls import GROUP_SECONDS, LARGEST_GROUP, Group, Tools
 from backfill_dagster.engine.batches.claims import Step, WindowClaims
 from backfill_dagster.engine.batches.effects import rows_in_bulk, rows_of
 from backfill_dagster.engine.batches.handlers import Handled
@@ -107,8 +107,8 @@ class Dispatcher:
         wait = min(max(self._seconds_to_claim(), 0), POLL) if self._free_slots() else POLL
         if ended := self._slots.collect(wait):
             self._settle(ended)
-        elif claiming := self._next_rows():
-            self._take(Step(claiming=claiming))
+        elif starting := self._next_groups():
+            self._take(Step(starting=starting))
         elif self._free_slots() and not len(self._slots):
             self._ending = self._supervisor.wait(self._seconds_to_claim(), self._rate.why_held)
 
@@ -120,14 +120,15 @@ class Dispatcher:
         free = min(self._rate.width, self._slots.most) - len(self._slots)
         return 0 if self._ending else max(0, min(free, math.ceil(len(self._claims.due) / self._group_size)))
 
-    def _next_rows(self) -> list[Effect]:
+    def _next_groups(self) -> list[Group]:
         if not (free := self._free_slots()) or self._rate.why_held:
             return []
         groups = self._slots.prepare(1 if self._rate.interval else free)
         if self._rate.interval:
             self._call_turn = self._rate.take_turn()
             groups *= self._call_turn is not None
-        return list(islice(self._claims.due, groups * self._group_size))
+        parts = batched(self._claims.due, self._group_size, strict=False)
+        return [Group(self._tools, self._select, list(part)) for part in islice(parts, groups)]
 
     def _settle(self, groups: list[Group]) -> None:
         for group in groups:
@@ -135,7 +136,9 @@ class Dispatcher:
         if ended := {g: rest for g in groups if (rest := [e for e in g.effects if not e.settled])}:
             merging = self._worker.settings.concurrency > 1 or self._quick_calls >= QUICK_CALLS
             # An error in connecting must not keep rows from being settled.
-            self._save(Step(ended, self._next_rows() if merging and self._slots.has_idle else ()))
+            starting = self._next_groups() if merging and self._slots.has_idle else ()
+            own = self._slots.own
+            self._save(Step(ended, starting, own.load_ahead if own and starting else None))
         if confirmed := [effect for group in groups for effect in group.effects if effect.settled]:
             self._report(self._claims.result_of(confirmed))
 
@@ -185,8 +188,7 @@ class Dispatcher:
                 self._report(result)
         except Exception as error:
             self._end_with(error)
-        rows, size = list(step.claiming if step.claimed else ()), self._group_size
-        groups = [Group(self._tools, self._select, rows[at : at + size]) for at in range(0, len(rows), size)]
+        groups = step.starting if step.claimed else ()
         if groups and self._ending:  # No call was made, so the rows are due again.
             self._take(Step({group: group.effects for group in groups}))
             return

@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from backfill_dagster.database.connect import end_read, roll_back
+from backfill_dagster.database.connect import roll_back
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.unlocked_row import UnlockedSession
 from backfill_dagster.engine.batches.call_rate import CallRate, Turn
-from backfill_dagster.engine.batches.calls import Effect, Group, call_session
+from backfill_dagster.engine.batches.calls import GROUP_SECONDS, Effect, Group, call_session
 from backfill_dagster.engine.batches.claims import WindowClaims
 from backfill_dagster.engine.batches.worker import Worker
 from backfill_dagster.engine.transient_errors import retry_transient
@@ -35,10 +35,14 @@ class Slot:
         self._guard, self._limits = worker.guard, worker.waiting_limits
 
     def run(self, group: Group, claims: WindowClaims, turn: Turn | None) -> None:
-        self._turn = turn
+        self._turn, connection = turn, self._guard.connection
+        ahead, loaded_at = group.loaded_ahead or (None, 0)
+        fresh = time.monotonic() - loaded_at < GROUP_SECONDS
         try:
-            with call_session(self._guard) as session:
-                retry_transient(self._database, partial(self._load, session, group))
+            self._guard.reset(in_transaction=False)
+            with call_session(self._guard, ahead if fresh else None) as session:
+                if session is not ahead:
+                    retry_transient(self._database, partial(self._load, session, group))
                 with self._calling(session):
                     group.perform(session, self._begin, self._before_call)
                 if group.in_transaction:
@@ -47,7 +51,14 @@ class Slot:
             group.fail(error)
         finally:
             group.in_transaction = False
-            roll_back(self._guard.connection)
+            if group.used_session or connection.in_transaction():
+                roll_back(connection)
+
+    def load_ahead(self, group: Group) -> None:
+        """Load the rows in the transaction that claims them, which saves one of their own."""
+        group.load(session := UnlockedSession(self._guard), all_or_none=True)
+        session.leave_transaction()
+        group.loaded_ahead = session, time.monotonic()
 
     @contextmanager
     def _calling(self, session: UnlockedSession) -> Iterator[None]:
@@ -71,7 +82,8 @@ class Slot:
         try:
             self._database.dialect.begin(connection, self._limits, write=False)
             group.load(session)
-            end_read(connection)  # Not even a read lock is held during the call.
+            session.leave_transaction()
+            connection.rollback()  # Not even a read lock is held during the call.
         except Exception:
             session.discard()
             roll_back(connection)
@@ -220,7 +232,7 @@ class ThreadSlot(Slot):
 class Slots:
     def __init__(self, worker: Worker, rate: CallRate) -> None:
         self._worker, self._rate = worker, rate
-        self._own = Slot(worker, rate) if worker.settings.concurrency == 1 else None
+        self.own = Slot(worker, rate) if worker.settings.concurrency == 1 else None
         self._idle: list[ThreadSlot] = []
         self._busy: set[ThreadSlot] = set()
         self._finished: queue.SimpleQueue[ThreadSlot] = queue.SimpleQueue()
@@ -234,14 +246,14 @@ class Slots:
 
     @property
     def has_idle(self) -> bool:
-        return bool(self._own or self._idle)
+        return bool(self.own or self._idle)
 
     def prepare(self, wanted: int) -> int:
         """Connect before the claim, so that a server that is out of connections leaves no row in doubt.
 
         Returns how many groups can start. It opens one connection at most, so that they start soon.
         """
-        if self._own:
+        if self.own:
             return wanted
         try:
             if len(self._idle) < wanted:
@@ -267,8 +279,8 @@ class Slots:
             self._idle.pop().close()
 
     def start(self, group: Group, claims: WindowClaims, turn: Turn | None) -> None:
-        if self._own:
-            self._own.run(group, claims, turn)
+        if self.own:
+            self.own.run(group, claims, turn)
             self._ended.append(group)
         else:
             vars(self._worker.backfill).pop("session", None)  # It is on the worker's connection.
