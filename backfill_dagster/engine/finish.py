@@ -46,7 +46,7 @@ def verify(held: HeldShard) -> None:
     problem = problem and f"`verify` did not pass: {scrub(problem, target.secrets).rstrip('.')}."
     with target.transaction() as state:
         state.runs.update(run, verified=not problem, verify_problem=problem)
-        _record_completion(state, state.summaries.of_run(run.id, params=False))
+        _record_completion(state, state.summaries.of_run(run.id, params=False), held.launch)
 
 
 def _complete(held: HeldShard) -> Stop | None:
@@ -68,7 +68,7 @@ def _complete(held: HeldShard) -> Stop | None:
                 _clear_answered_doubts(state, getattr(backfill, "ledger_scope", ""))
             summary = state.summaries.of_run(run.id, params=False)
             if summary.left_over:  # Otherwise `verify` records the completion.
-                _record_completion(state, summary)
+                _record_completion(state, summary, held.launch)
     verify(held)
     return None
 
@@ -82,7 +82,7 @@ def _clear_answered_doubts(state: StateTransaction, ledger_scope: str) -> None:
             state.shards.adjust(run.id, moved)
 
 
-def _record_completion(state: StateTransaction, summary: Summary) -> None:
+def _record_completion(state: StateTransaction, summary: Summary, launch: Launch) -> None:
     state.record_event(
         EventKind.COMPLETED,
         summary.run_id,
@@ -90,4 +90,5 @@ def _record_completion(state: StateTransaction, summary: Summary) -> None:
         advice=summary.advice(),
         done=summary.done,
         processed=summary.processed,
+        launch_id=launch.id,
     )

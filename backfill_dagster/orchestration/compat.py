@@ -26,7 +26,6 @@ _NO_COMPUTE_LOGS_MODULE = "dagster._core.storage.noop_compute_log_manager"
 _NEEDED = {
     "DagsterInstance": (
         "add_run_tags",
-        "daemon_cursor_storage",
         "get_records_for_run",
         "is_ephemeral",
         "report_run_canceled",
@@ -39,6 +38,7 @@ _NEEDED = {
     "ExecutorDefinition": ("executor_creation_fn",),
     "RepositoryDefinition": ("get_top_level_resources",),
     "ScheduleEvaluationContext": ("repository_def",),
+    "SensorEvaluationContext": ("code_location_origin",),
 }
 
 
@@ -106,13 +106,19 @@ def latest_record(instance: dg.DagsterInstance, run_id: str) -> dg.EventLogRecor
     return next(iter(instance.get_records_for_run(run_id, limit=1, ascending=False).records), None)
 
 
-def read_note(instance: dg.DagsterInstance, key: str) -> str | None:
-    """A value in Dagster's storage. Unlike a sensor's cursor, it is stored even if the tick then dies."""
-    return instance.daemon_cursor_storage.get_cursor_values({key}).get(key)
+def location_of_sensor(context: dg.SensorEvaluationContext) -> str | None:
+    origin = context.code_location_origin
+    return origin.location_name if origin else None
 
 
-def write_note(instance: dg.DagsterInstance, key: str, value: str) -> None:
-    instance.daemon_cursor_storage.set_cursor_values({key: value})
+def location_of_run(run: dg.DagsterRun) -> str | None:
+    """A run from a command line has none."""
+    return run.remote_job_origin.location_name if run.remote_job_origin else None
+
+
+def may_be_preview(context: dg.SensorEvaluationContext) -> bool:
+    """The UI can commit a preview's cursor without its events. A sensor's very first tick looks the same."""
+    return context.code_location_origin is not None and context.last_tick_completion_time is None
 
 
 def is_ephemeral(instance: dg.DagsterInstance) -> bool:

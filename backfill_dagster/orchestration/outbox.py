@@ -1,81 +1,89 @@
-"""Moves stored events into Dagster as observations: in order, and each exactly once.
+"""Hands stored events to Dagster in the sensor's result, and materializes what was finished elsewhere.
 
-Emitting an event and marking it are writes to two databases. So a note in Dagster's storage says when
-emitting began, and a tick that finds such a note first reads back what the dead tick had emitted.
+The daemon stores a result's events before its cursor. So the cursor lists the events of its result, and the
+tick that is given that cursor marks them. If the daemon dies in between, they are handed over again.
 """
 
-import json
-import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 
 import dagster as dg
 
-from backfill_dagster.events import Event
-from backfill_dagster.orchestration import compat
-from backfill_dagster.orchestration.reporting import EVENT_ID, observation
-from backfill_dagster.state.store import Store
+from backfill_dagster.engine import control
+from backfill_dagster.engine.target import Target
+from backfill_dagster.events import Event, EventKind
+from backfill_dagster.orchestration.reporting import figures, observation
+from backfill_dagster.status import Scope
 
-LONGEST_TICK = 120
-REMEMBERED = 5000
+EVENTS_AT_ONCE = 500
+CLOCK_SKEW = timedelta(hours=1)
 
 
 class Outbox:
-    def __init__(self, instance: dg.DagsterInstance) -> None:
-        self._instance = instance
-        self._unmarked: dict[str, dict[str, None]] = {}  # by backfill, the ids that Dagster has already
-        self._unsure: set[str] = set()  # backfills whose latest event may or may not have arrived
-        self.emitted = 0
+    """`sent` has, by scope, the ids of the events that were handed over and are not marked yet."""
 
-    def emit(self, store: Store, events: Sequence[Event], deadline: float) -> None:
-        """Emit a database's events up to the deadline. Later ticks take the rest."""
-        sent = []
-        for event in events:
-            if time.monotonic() > deadline or event.name in self._unsure:
-                break
-            unmarked = self._opened(event.name)
-            if event.id not in unmarked:
-                self._unsure.add(event.name)
-                self._instance.report_runless_asset_event(observation(event))
-                self._unsure.remove(event.name)
-                unmarked[event.id] = None
-                self.emitted += 1
-            sent.append(event)
-        if sent:
-            store.mark_emitted([event.id for event in sent])
-        for event in sent:
-            del self._unmarked[event.name][event.id]
+    def __init__(self, instance: dg.DagsterInstance, sent: dict[str, list[str]]) -> None:
+        self._instance, self.sent = instance, sent
+        self.events: list[dg.AssetObservation | dg.AssetMaterialization] = []
 
-    def close(self) -> None:
-        """Record that emitting has ended. If a tick dies before this, the next reads back what arrived."""
-        for name, unmarked in self._unmarked.items():
-            if name not in self._unsure:
-                self._write_note(name, unmarked, None)
+    def serve(self, targets: Mapping[Scope, Target], unmarked: Sequence[Event]) -> None:
+        """Mark those of a database's events that have arrived, and hand over the others."""
+        scopes = {str(scope) for scope in (*targets, *map(_scope, unmarked))}  # A tenant may be gone.
+        if arrived := {event_id for scope in scopes for event_id in self.sent.get(scope, ())}:
+            next(iter(targets.values())).store.mark_emitted(list(arrived))
+        self.sent = {scope: ids for scope, ids in self.sent.items() if scope not in scopes}
+        held = set()
+        for event in unmarked:
+            scope = _scope(event)
+            if event.id in arrived or scope in held or len(self.events) >= EVENTS_AT_ONCE:
+                continue
+            if self._hand_over(event, targets.get(scope)):
+                self.sent.setdefault(str(scope), []).append(event.id)
+            else:
+                held.add(scope)
 
-    def _opened(self, name: str) -> dict[str, None]:
-        if name not in self._unmarked:
-            note = json.loads(compat.read_note(self._instance, _key(name)) or "{}")
-            known = note.get("unmarked", [])
-            if began := note.get("began"):
-                known += self._ids_emitted(name, began)
-            self._write_note(name, known, time.time())
-            self._unmarked[name] = dict.fromkeys(known)
-        return self._unmarked[name]
+    def _hand_over(self, event: Event, target: Target | None) -> bool:
+        """False while the Dagster run that finished the work may yet materialize the asset itself."""
+        seen, made = observation(event), None
+        if target and event.kind is EventKind.COMPLETED and event.data.get("done"):
+            # The launch is read first, since it may materialize the asset and end at any moment.
+            launch = (launch_id := event.data.get("launch_id")) and self._instance.get_run_by_id(launch_id)
+            if not self._is_materialized(event, seen):
+                if launch and not launch.is_finished:
+                    return False
+                made = _materialization(target, event, seen)
+        self.events += [seen, made] if made else [seen]
+        return True
 
-    def _write_note(self, name: str, unmarked: Collection[str], began: float | None) -> None:
-        note = json.dumps({"unmarked": list(unmarked)[-REMEMBERED:], "began": began})
-        compat.write_note(self._instance, _key(name), note)
-
-    def _ids_emitted(self, name: str, began: float) -> Iterator[str]:
-        window = dg.AssetRecordsFilter(
-            dg.AssetKey(name), after_timestamp=began - 1, before_timestamp=began + LONGEST_TICK
+    def _is_materialized(self, event: Event, seen: dg.AssetObservation) -> bool:
+        """Whether the run was reported already, or the launch that finished it along with other runs."""
+        since = dg.AssetRecordsFilter(
+            seen.asset_key,
+            asset_partitions=[seen.partition] if seen.partition else None,
+            after_timestamp=(event.at - CLOCK_SKEW).timestamp(),
         )
         cursor, more = None, True
         while more:
-            records, cursor, more = self._instance.fetch_observations(window, 1000, cursor, ascending=True)
+            records, cursor, more = self._instance.fetch_materializations(since, 100, cursor, ascending=True)
             for record in records:
-                if record.asset_observation and (found := record.asset_observation.metadata.get(EVENT_ID)):
-                    yield str(found.value)
+                named = record.asset_materialization and record.asset_materialization.metadata.get("run_id")
+                if (named and named.value == event.run_id) or record.run_id == event.data.get("launch_id"):
+                    return True
+        return False
 
 
-def _key(name: str) -> str:
-    return f"backfill/outbox/{name}"
+def _scope(event: Event) -> Scope:
+    return Scope(event.name, event.tenant or "")
+
+
+def _materialization(
+    target: Target, event: Event, seen: dg.AssetObservation
+) -> dg.AssetMaterialization | None:
+    """There is none if a later run is not done, for downstream assets would read its half-changed rows."""
+    if not (event.run_id and control.status(target).done):
+        return None
+    with target.store.reading() as state:
+        counts = figures(state.summaries.of_run(event.run_id, params=False))
+    return dg.AssetMaterialization(
+        seen.asset_key, metadata={**seen.metadata, **counts}, partition=seen.partition
+    )

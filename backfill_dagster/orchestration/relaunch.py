@@ -139,12 +139,18 @@ def silent_runs(instance: dg.DagsterInstance, jobs: Collection[str]) -> list[tup
     ]
 
 
-def end_if_dead(instance: dg.DagsterInstance, target: Target, silent: dg.DagsterRun) -> None:
-    """A Dagster run that still holds a running run is left to `Relauncher`, which replaces it as well."""
+def end_if_dead(
+    instance: dg.DagsterInstance, target: Target, silent: dg.DagsterRun, location: str | None
+) -> None:
+    """A job's name proves nothing: the run is ours if our state knows it, or if our location launched it.
+
+    A Dagster run that still holds a running run is left to `Relauncher`, which replaces it as well.
+    """
     with target.store.reading() as state:
         run = state.runs.of_launch(target.scope, silent.run_id)
+    is_ours = location is not None and compat.location_of_run(silent) == location
     holds_the_run = run and run.status is Status.RUNNING and run.launch_id == silent.run_id
-    overdue = run or _silence(instance, silent) > WORKERLESS_SECONDS
+    overdue = run or (is_ours and _silence(instance, silent) > WORKERLESS_SECONDS)
     if overdue and not (holds_the_run or control.status(target).workers):
         _declare_dead(instance, silent)
 

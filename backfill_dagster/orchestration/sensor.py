@@ -16,7 +16,7 @@ from backfill_dagster.errors import BackfillError
 from backfill_dagster.events import Event
 from backfill_dagster.orchestration import compat, names
 from backfill_dagster.orchestration.catalog import Catalog
-from backfill_dagster.orchestration.outbox import Outbox
+from backfill_dagster.orchestration.outbox import EVENTS_AT_ONCE, Outbox
 from backfill_dagster.orchestration.relaunch import (
     WORKERLESS_SECONDS,
     PendingLaunch,
@@ -32,7 +32,6 @@ from backfill_dagster.status import Scope, Status
 INTERVAL = 5
 BUDGET = 6.0  # seconds of a tick. The next one starts with the databases that this one did not reach.
 AT_ONCE = 8
-EVENTS_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -74,25 +73,28 @@ class Tick:
             if time.time() - at < 4 * WORKERLESS_SECONDS
         }
         self._relauncher = Relauncher(context.instance, self._silent_since)
+        self._outbox = Outbox(context.instance, memory.get("sent", {}))
+        self._location = compat.location_of_sensor(context)
         self._requests: list[dg.RunRequest] = []
         self._problems: list[str] = []
 
     def run(self) -> dg.SensorResult:
         groups = self._targets_by_address()
         start = self._start % max(len(groups), 1)
-        events = Outbox(self._context.instance)
-        visited = self._visit(groups[start:] + groups[:start], events)
-        events.close()
+        visited = self._visit(groups[start:] + groups[:start])
         self._end_dead_runs({target.scope: target for group in groups for target in group})
         trouble = " ".join(list(dict.fromkeys(self._problems))[:3])
         if trouble:
             self._context.log.warning("%s problem(s): %s", len(self._problems), trouble)
-        report = f"Reported {events.emitted:,} event(s) from {visited:,} of {len(groups):,} database(s)."
+        events = self._outbox.events
+        report = f"Reported {len(events):,} event(s) from {visited:,} of {len(groups):,} database(s)."
         following = start + visited if visited < len(groups) else 0
+        memory = {"start": following, "silent_since": self._silent_since, "sent": self._outbox.sent}
         return dg.SensorResult(
             run_requests=self._requests,
             skip_reason=None if self._requests else f"{report} {trouble}".strip(),
-            cursor=json.dumps({"start": following, "silent_since": self._silent_since}),
+            asset_events=events,
+            cursor=json.dumps(memory),
         )
 
     def _targets_by_address(self) -> list[list[Target]]:
@@ -109,14 +111,24 @@ class Tick:
         return list(groups.values())
 
     def _keep_partitions(self, name: str, tenants: list[str]) -> None:
-        instance = self._context.instance
+        """Partitions belong to the whole instance, so a second set records which location has each."""
+        instance, claims_name = self._context.instance, f"{name}_claims"
         known = set(instance.get_dynamic_partitions(name))
+        claims = {claim: json.loads(claim) for claim in instance.get_dynamic_partitions(claims_name)}
+        own = [json.dumps([self._location, tenant]) for tenant in tenants]
+        if unclaimed := [claim for claim in own if claim not in claims]:
+            instance.add_dynamic_partitions(claims_name, unclaimed)
         if added := [tenant for tenant in tenants if tenant not in known]:
             instance.add_dynamic_partitions(name, added)
-        for gone in known.difference(tenants):
-            instance.delete_dynamic_partition(name, gone)
+        others = {tenant for location, tenant in claims.values() if location != self._location}
+        for claim in claims.keys() - own:
+            location, tenant = claims[claim]
+            if location == self._location:
+                if tenant not in others:
+                    instance.delete_dynamic_partition(name, tenant)
+                instance.delete_dynamic_partition(claims_name, claim)
 
-    def _visit(self, groups: list[list[Target]], events: Outbox) -> int:
+    def _visit(self, groups: list[list[Target]]) -> int:
         """Serve the databases in turn until time is up, and say how many had their turn."""
         pool, visited = ThreadPoolExecutor(AT_ONCE), 0
         try:
@@ -132,7 +144,8 @@ class Tick:
                         raise BackfillError("Its database has not answered.") from None
                     for pending in backlog.pending:
                         self._dispatch(pending)
-                    events.emit(group[0].store, backlog.events, max(self._deadline, time.monotonic() + 1))
+                    if not compat.may_be_preview(self._context):
+                        self._outbox.serve({target.scope: target for target in group}, backlog.events)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return visited
@@ -147,7 +160,7 @@ class Tick:
         for scope, run in silent_runs(self._context.instance, self._catalog.backfills):
             if scope in targets and time.monotonic() < self._deadline + 2:
                 with self._collecting_problems(targets[scope]):
-                    end_if_dead(self._context.instance, targets[scope], run)
+                    end_if_dead(self._context.instance, targets[scope], run, self._location)
 
     @contextmanager
     def _collecting_problems(self, target: Target) -> Iterator[None]:
@@ -163,7 +176,8 @@ class Tick:
 def _read(group: list[Target]) -> Backlog:
     targets = {target.scope: target for target in group}
     with group[0].store.reading() as state:
-        events = state.events.unemitted({scope.name for scope in targets}, EVENTS_AT_ONCE)
+        # The last tick's events are among them, still unmarked.
+        events = state.events.unemitted({scope.name for scope in targets}, 2 * EVENTS_AT_ONCE)
         requests, runs = state.queue.open(), {run.id: run for run in state.runs.running()}
         summaries = state.summaries.running() if runs else []
     running = {s.scope: (runs[s.run_id], s) for s in summaries if s.run_id in runs}

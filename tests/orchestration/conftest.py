@@ -2,6 +2,7 @@
 
 import dagster as dg
 import pytest
+from dagster._core.remote_origin import RegisteredCodeLocationOrigin
 
 from backfill_dagster import DatabaseResource, build_definitions
 from backfill_dagster.engine import control
@@ -15,7 +16,7 @@ class Location:
     def __init__(self, instance, url, classes, **options):
         self.instance, self.url, self.cls = instance, url, classes[0]
         self.defs = build_definitions(classes, database=DatabaseResource(url=url), **options)
-        self.cursor = None
+        self.name, self.cursor = "ours", None
 
     def job(self, name=None):
         return self.defs.resolve_job_def(name or self.cls.name)
@@ -37,13 +38,24 @@ class Location:
         """Do with a run request what the daemon would."""
         return self.execute(request.job_name, request.run_config, dict(request.tags))
 
-    def tick(self):
+    def evaluate(self, last_tick=1.0):
+        """The sensor's result, of which nothing is stored yet."""
         repository = self.defs.get_repository_def()
-        reference = None if self.instance.is_ephemeral else self.instance.get_ref()
-        context = dg.build_sensor_context(
-            self.instance, self.cursor, repository_def=repository, instance_ref=reference
+        context = dg.SensorEvaluationContext(
+            None if self.instance.is_ephemeral else self.instance.get_ref(),
+            last_tick,
+            cursor=self.cursor,
+            repository_def=repository,
+            instance=self.instance,
+            code_location_origin=RegisteredCodeLocationOrigin(self.name),
         )
-        result = repository.get_sensor_def("backfill_sensor").evaluate_tick(context)
+        return repository.get_sensor_def("backfill_sensor").evaluate_tick(context)
+
+    def tick(self):
+        """Store the result as the daemon does: the events, then the cursor."""
+        result = self.evaluate()
+        for event in result.asset_events:
+            self.instance.report_runless_asset_event(event)
         self.cursor = result.cursor
         return result
 

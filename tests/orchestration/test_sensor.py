@@ -12,17 +12,12 @@ from backfill_dagster.errors import InvalidInput
 from backfill_dagster.orchestration import ops, relaunch
 from backfill_dagster.spec import LaunchSpec
 from backfill_dagster.state import tables
-from backfill_dagster.state.store import Store
 from backfill_dagster.status import Launcher
 from tests.orchestration.conftest import failure_of
 from tests.support.dagster import materializations, observations
 from tests.support.items import BumpRows, ask, target_of
 
 RunStatus = dg.DagsterRunStatus
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture
@@ -70,30 +65,6 @@ def test_events_arrive_in_order_and_once(location):
     location.tick()
     location.tick()
     assert kinds(location) == ["started", "note", "note", "paused", "resumed", "completed"]
-
-
-@pytest.mark.parametrize("dies_in", ["emitting", "marking"])
-def test_a_tick_that_dies_loses_and_repeats_nothing(location, monkeypatch, dies_in):
-    report = location.instance.report_runless_asset_event
-
-    def report_and_die(event):
-        report(event)
-        raise Killed
-
-    def die_now(*_):
-        raise Killed
-
-    location.run()
-    with monkeypatch.context() as patch:
-        if dies_in == "emitting":
-            patch.setattr(location.instance, "report_runless_asset_event", report_and_die)
-        else:
-            patch.setattr(Store, "mark_emitted", die_now)
-        for _ in range(2):
-            with pytest.raises(Killed):
-                location.tick()
-    location.tick()
-    assert kinds(location) == ["started", "note", "note", "completed"]
 
 
 def test_an_event_that_commits_late_is_not_lost(location, table):
