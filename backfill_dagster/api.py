@@ -25,6 +25,7 @@ def run_backfill(
     *,
     params: Mapping[str, Any] | None = None,
     tenant: Any = None,
+    state_schema: str | None = None,
     lag_monitor: LagSource | None = None,
     raise_on_error: bool = True,
     resources: Mapping[str, Any] | None = None,
@@ -40,6 +41,7 @@ def run_backfill(
     """
     deployment = Deployment(
         url,
+        state_schema=state_schema,
         lag_monitor=getattr(lag_monitor, "resolved", lambda: lag_monitor)(),  # it may hold EnvVars
         health_checks=health_checks,
         subscribers=subscribers,

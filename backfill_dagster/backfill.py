@@ -186,7 +186,12 @@ def check_class(cls: type[Backfill]) -> None:
         lazy = inspect.isgeneratorfunction(method) and hook != "tenants"
         if lazy or inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
             raise InvalidBackfill(f"{name}.{hook} would never run. Make it a plain `def` without `yield`.")
+    address = next((hook for hook in ("tenant_url", "tenant_schema") if overrides(cls, hook)), None)
     for broken, problem in (
+        (
+            address and not overrides(cls, "tenants"),
+            f"has `{address}` but no `tenants`, so it would change the main database. Add `tenants`",
+        ),
         (isinstance(cls.required_resource_keys, str), 'needs a set for `required_resource_keys`: {"mailer"}'),
         (in_bulk and overrides(cls, "perform"), "has both `perform` and `perform_batch`. Remove one"),
         (isinstance(cls.key, str), f'needs a tuple for its key: `key = ("{cls.key}",)`'),

@@ -22,6 +22,7 @@ from backfill_dagster.errors import BackfillError, InvalidInput
 from backfill_dagster.privacy import scrub
 from backfill_dagster.settings import ThrottleSettings
 from backfill_dagster.state import migrations
+from backfill_dagster.state.elsewhere import rival_state
 from backfill_dagster.state.replica_lag import READ_LIMITS, committed_sequence
 from backfill_dagster.state.store import Store, empty_writes
 
@@ -152,6 +153,10 @@ def _walk(target: Target, backfill: Backfill) -> Verdicts:
     locking = collection.locking(collection.only(collection.select, collection.identity.raw)).limit(0)
     if refusal := _refusal_of(target.database, locking):
         yield "problem", f"This role cannot lock rows of {collection.table.name}: {refusal}. Grant it UPDATE."
+    with target.database.reading(LIMITS) as connection:
+        rival = rival_state(target.database, connection, target.scope, collection.table)
+    if rival:
+        yield "problem", rival
 
 
 def _lag(deployment: Deployment) -> Verdicts:

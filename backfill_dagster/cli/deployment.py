@@ -32,7 +32,9 @@ def migrate(sql: bool, since: int) -> Report:
     if since and not sql:
         raise InvalidInput("--since goes with --sql. Without both, the tables' own version is used.")
     if sql:
-        script = migrations.as_sql(dialect_for(location.deployment.url), since)
+        script = migrations.as_sql(
+            dialect_for(location.deployment.url), since, location.deployment.state_schema
+        )
         return Report({"sql": script}, script.rstrip())
     deployment, results = location.deployment, []
     groups = control.by_store(location.matching(None, None)) or {deployment.store_of(deployment.database): []}

@@ -4,11 +4,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import sqlalchemy as sa
 
 from backfill_dagster.database import json_numbers
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialects.base import Dialect, Limits
 from backfill_dagster.database.dialects.mysql import MySQL
 from backfill_dagster.database.dialects.postgresql import PostgreSQL
@@ -24,6 +25,7 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "sqlite": SQLite,
 }
 STATE_LIMITS = Limits()
+STATE_TABLES = sa.MetaData()  # `state/tables.py` fills it.
 
 
 def dialect_for(url: str | sa.URL, schema: str | None = None) -> Dialect:
@@ -46,12 +48,20 @@ def dialect_for(url: str | sa.URL, schema: str | None = None) -> Dialect:
     return dialect(parsed.set(drivername=f"{server}+{driver or dialect.driver}"), schema)
 
 
+def check_state_schema(dialect: Dialect, state_schema: str | None) -> None:
+    if state_schema and not dialect.has_search_path:
+        raise InvalidInput(
+            "`state_schema` is only for PostgreSQL. Remove it: here the state lives in the URL's database."
+        )
+
+
 class Database:
     """One database, or one schema of it. It holds both the data and our state."""
 
-    def __init__(self, dialect: Dialect, engine: sa.Engine) -> None:
+    def __init__(self, dialect: Dialect, engine: sa.Engine, state_schema: str | None = None) -> None:
         self.dialect, self.engine = dialect, engine
         self.schema = dialect.schema
+        self.state_schema = self.schema or state_schema or None  # None leaves it to the search path.
 
     def __str__(self) -> str:
         url = self.dialect.url
@@ -110,19 +120,22 @@ class Databases:
     """Opens databases on demand. Schemas of one database share its connections."""
 
     def __init__(self) -> None:
-        self._engines: dict[sa.URL, sa.Engine] = {}
-        self._databases: dict[tuple[sa.URL, str | None], Database] = {}
+        self._engines: dict[tuple[sa.URL, str | None], sa.Engine] = {}
+        self._databases: dict[tuple[sa.Engine, str | None], Database] = {}
         self._lock = threading.Lock()
         self._dialect_for = cache(dialect_for)  # every tenant asks, and reading a URL takes time
 
-    def get(self, url: str | sa.URL, schema: str | None = None) -> Database:
+    def get(self, url: str | sa.URL, schema: str | None = None, state_schema: str | None = None) -> Database:
+        """A tenant's own `schema` holds its state too, whatever `state_schema` says."""
         dialect = self._dialect_for(url, schema)
+        check_state_schema(dialect, state_schema)
+        key = dialect.url, None if schema else state_schema
         with self._lock:
-            if dialect.url not in self._engines:
-                self._engines[dialect.url] = _create_engine(dialect)
+            if key not in self._engines:
+                self._engines[key] = _create_engine(dialect, key[1])
                 self._close_idle_connections()
-            new = Database(dialect, self._engines[dialect.url])
-            return self._databases.setdefault((dialect.url, dialect.schema), new)
+            new = Database(dialect, self._engines[key], state_schema)
+            return self._databases.setdefault((new.engine, dialect.schema), new)
 
     def _close_idle_connections(self) -> None:
         """With a database for each tenant, a pooled connection to each would use up the server's."""
@@ -141,7 +154,11 @@ class Databases:
         self.close()
 
 
-def _create_engine(dialect: Dialect) -> sa.Engine:
+def _is_state_table(item: Any) -> bool:
+    return getattr(item, "metadata", None) is STATE_TABLES
+
+
+def _create_engine(dialect: Dialect, state_schema: str | None) -> sa.Engine:
     try:
         engine = dialect.create_engine(
             pool_pre_ping=True,
@@ -157,6 +174,8 @@ def _create_engine(dialect: Dialect) -> sa.Engine:
             f"backfill-dagster[{dialect.extra}], and use a plain {dialect.extra}:// URL."
         ) from None
     sa.event.listen(engine, "handle_error", _tell_observer)
+    if state_schema:
+        compat.keep_in_schema(engine, _is_state_table, state_schema)
     return engine
 
 

@@ -23,6 +23,12 @@ OWN_ATTRIBUTE_PREFIXES = ("_sa_", "_AssociationProxy_")
 # Statements
 
 
+def keep_in_schema(engine: sa.Engine, belongs: Callable[[Any], bool], schema: str) -> None:
+    """Qualify only some tables. `schema_translate_map` would move every table that names no schema."""
+    preparer: Any = engine.dialect.identifier_preparer
+    preparer.schema_for_object = lambda item: schema if belongs(item) else item.schema
+
+
 def without_filter(select: sa.Select[Any]) -> sa.Select[Any]:
     """The statement without its WHERE, ORDER BY, DISTINCT and FOR UPDATE."""
     bare = select.order_by(None)
@@ -189,6 +195,7 @@ def _check() -> None:
             "_extra_criteria local_opts strategy path",
         ),
         (mapper, "dispatch.before_update"),
+        (compiler.IdentifierPreparer, "schema_for_object"),
     ]
     registry.dispose()
     for owner, names in expected:

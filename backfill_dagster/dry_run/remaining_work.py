@@ -39,7 +39,7 @@ def remaining_work(plan: LaunchPlan, wording: Wording) -> RemainingWork:
         objections += plan.guard_objections
     except Refused as refusal:
         objections.append(Objection(refusal.facts, refusal.advice))
-    objections += plan.changed_walk
+    objections += plan.rival_state + plan.changed_walk
     continued = plan.run if plan.action == "continue" and not plan.changed_walk else None
     if not (continued or plan.settings.force):
         objections += plan.forceable_objections

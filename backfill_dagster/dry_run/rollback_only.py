@@ -54,10 +54,12 @@ class _RollbackOnlyDatabases(Databases):
         super().__init__()
         self._rollback_only: dict[Database, Database] = {}
 
-    def get(self, url: str | sa.URL, schema: str | None = None) -> Database:
+    def get(self, url: str | sa.URL, schema: str | None = None, state_schema: str | None = None) -> Database:
         with unintercepted():
-            plain = super().get(url, schema)
-        return self._rollback_only.setdefault(plain, _RollbackOnlyDatabase(plain.dialect, plain.engine))
+            plain = super().get(url, schema, state_schema)
+        return self._rollback_only.setdefault(
+            plain, _RollbackOnlyDatabase(plain.dialect, plain.engine, state_schema)
+        )
 
 
 @contextmanager

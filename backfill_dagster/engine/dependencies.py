@@ -32,7 +32,9 @@ def not_done(cls: type[Backfill], deployment: Deployment, tenant: Any = None) ->
     return summaries
 
 
-def require_done(connection: sa.Connection, backfill: str | type[Backfill]) -> None:
+def require_done(
+    connection: sa.Connection, backfill: str | type[Backfill], *, state_schema: str | None = None
+) -> None:
     """Raise unless the backfill is done for every tenant. For a migration that depends on it.
 
     A name is checked in this database or schema, for the tenants that it held at the latest launch.
@@ -40,12 +42,12 @@ def require_done(connection: sa.Connection, backfill: str | type[Backfill]) -> N
     """
     url = connection.engine.url
     if isinstance(backfill, str):
-        state = Store(Database(dialect_for(url), connection.engine)).on(connection)
+        state = Store(Database(dialect_for(url), connection.engine, state_schema)).on(connection)
         runs = _runs_by_tenant(state, backfill)
         tenants = (runs and state.tenants(backfill)) or set(runs) or {""}
         summaries = [s for tenant in sorted(tenants) for s in _first_not_done(Scope(backfill, tenant), runs)]
     else:
-        deployment = Deployment(url)
+        deployment = Deployment(url, state_schema=state_schema)
         with deployment.databases:
             summaries = not_done(backfill, deployment)
     if summaries:

@@ -40,7 +40,7 @@ def replicas_of(target: Target, settings: ThrottleSettings) -> list[Database]:
                 "A replica URL of the lag monitor cannot be read. Check `replica_urls`."
             ) from None
         moved = named if own.database == main.database else named.set(database=own.database)
-        replicas.append(target.deployment.databases.get(moved, target.database.schema))
+        replicas.append(target.deployment.open(moved, target.database.schema))
     return replicas
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import sqlalchemy as sa
+
 from backfill_dagster.advice import Advice, NextStep
 from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database.reading import counting
@@ -24,6 +26,7 @@ from backfill_dagster.policy.guards import RowCount
 from backfill_dagster.privacy import scrub
 from backfill_dagster.settings import LaunchSettings
 from backfill_dagster.state.columns import now
+from backfill_dagster.state.elsewhere import rival_state
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.store import State
 from backfill_dagster.status import Launcher, Scope, Status, Summary, may_continue
@@ -97,12 +100,24 @@ class LaunchPlan:
     def changed_walk(self) -> list[Objection]:
         return changed_walk(self.run, self.collection) if self.run and self.action == "continue" else []
 
+    @cached_property
+    def rival_state(self) -> list[Objection]:
+        with self.launch.target.database.reading() as connection:
+            return self.rival_state_in(connection)
+
+    def rival_state_in(self, connection: sa.Connection) -> list[Objection]:
+        target = self.launch.target
+        reason = rival_state(target.database, connection, target.scope, self.collection.table)
+        return [Objection(reason)] if reason else []
+
     @property
     def objections(self) -> list[Objection]:
         """A guard that refuses is not followed by a count: the table may not be ready for one."""
         if self.action == "report":
             return []
-        return self.guard_objections or (self.forceable_objections if self.given else self.changed_walk)
+        if objections := self.guard_objections or self.rival_state:
+            return objections
+        return self.forceable_objections if self.given else self.changed_walk
 
     def check(self) -> None:
         """Raise Refused unless the launch may go ahead."""

@@ -13,7 +13,7 @@ from backfill_dagster.database.reading import counting, windows
 from backfill_dagster.database.reading.index_check import index_warning
 from backfill_dagster.database.writing.session import run_hook
 from backfill_dagster.engine.launch import SLICE_LIMITS, Launch
-from backfill_dagster.engine.plan import LaunchPlan, plan, plan_in
+from backfill_dagster.engine.plan import LaunchPlan, plan, plan_in, refuse
 from backfill_dagster.engine.target import HOOK_LIMITS, Target, refusing_errors, session_on
 from backfill_dagster.errors import Refused
 from backfill_dagster.events import Event, EventKind
@@ -79,6 +79,7 @@ def _create_run(planned: LaunchPlan, given: Parameters) -> Started:
 
     with target.transaction(HOOK_LIMITS) as state:
         replaced = _confirm(state, planned)
+        refuse(planned.rival_state_in(state.connection))  # Every role takes the same lock.
         state.revoke_dead_workers()
         if replaced:
             state.stop(replaced, Stop(StopCode.CANCELLED, "A fresh run replaced it.", launch.actor))

@@ -40,6 +40,7 @@ class Deployment:
 
     url: str | sa.URL
     production: bool = False
+    state_schema: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     lag_monitor: LagSource | None = None
     health_checks: Sequence[HealthCheck] = ()
@@ -51,7 +52,10 @@ class Deployment:
 
     @cached_property
     def database(self) -> Database:
-        return self.databases.get(self.url)
+        return self.open(self.url)
+
+    def open(self, url: str | sa.URL, schema: str | None = None) -> Database:
+        return self.databases.get(url, schema, self.state_schema)
 
     def store_of(self, database: Database) -> Store:
         return self._stores.setdefault(database, Store(database))
@@ -79,7 +83,7 @@ class Target:
 
     @cached_property
     def database(self) -> Database:
-        return self.deployment.databases.get(*self.address)
+        return self.deployment.open(*self.address)
 
     @cached_property
     def store(self) -> Store:

@@ -69,6 +69,7 @@ class Catalog:
         return Deployment(
             database.url,
             production=database.production,
+            state_schema=database.state_schema,
             defaults=self.defaults,
             lag_monitor=lag_monitor,
             health_checks=self.health_checks,

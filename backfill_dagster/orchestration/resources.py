@@ -21,14 +21,20 @@ class DatabaseResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     url: str = pydantic.Field(description="A PostgreSQL, MySQL or SQLite URL.")
     production: bool = pydantic.Field(default=False, description="Ask before a launch from a terminal.")
+    state_schema: str | None = pydantic.Field(
+        default=None, description="The PostgreSQL schema of the state tables. Unset, the search path decides."
+    )
+
+    def __init__(self, **fields: Any) -> None:
+        _refuse_unknown(type(self), fields)
+        super().__init__(**fields)
 
 
 class LagMonitor(ThrottleSettings, dg.ConfigurableResource):  # type: ignore[type-arg]
     """Slows backfills down while replicas lag. Override `lag_seconds` for readings of your own."""
 
     def __init__(self, **fields: Any) -> None:
-        if unknown := fields.keys() - (known := type(self).model_fields).keys():
-            raise InvalidInput(f"LagMonitor has no setting {min(unknown)!r}. {suggest(min(unknown), known)}")
+        _refuse_unknown(type(self), fields)
         # Dagster can defer only text to the launch, so a limit's EnvVar is read now.
         limits = {
             name: from_environment(value)
@@ -49,6 +55,13 @@ class LagMonitor(ThrottleSettings, dg.ConfigurableResource):  # type: ignore[typ
 
     def resolved(self) -> Self:
         return with_environment(self)
+
+
+def _refuse_unknown(resource: type[pydantic.BaseModel], given: Mapping[str, Any]) -> None:
+    """Dagster would drop a misspelt field in silence."""
+    known = {word for name, field in resource.model_fields.items() for word in (name, field.alias or name)}
+    if unknown := min(given.keys() - known, default=None):
+        raise InvalidInput(f"{resource.__name__} has no setting {unknown!r}. {suggest(unknown, known)}")
 
 
 def from_environment(value: Any) -> Any:

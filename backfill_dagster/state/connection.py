@@ -20,7 +20,8 @@ class StateConnection:
 
     def rows(self, select: sa.Executable) -> Sequence[Any]:
         """Tables that do not exist yet read as empty."""
-        return self.connection.execute(select).all() if self.version else []
+        options = in_state_schema(self.database)
+        return self.connection.execute(select, execution_options=options).all() if self.version else []
 
     def column(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
         """A column that a later version adds reads as NULL."""
@@ -33,6 +34,11 @@ class StateConnection:
 
     def write(self, statement: sa.Executable, rows: Sequence[dict[str, Any]] | None = None) -> int:
         return self.connection.execute(statement, rows).rowcount
+
+
+def in_state_schema(database: Database) -> dict[str, Any]:
+    """Options for a statement on the state alone, whose connection may not have been prepared by us."""
+    return {"schema_translate_map": {None: database.state_schema}} if database.state_schema else {}
 
 
 def in_scope(table: sa.FromClause, scope: Scope) -> Condition:

@@ -8,6 +8,7 @@ import filelock
 import sqlalchemy as sa
 
 from backfill_dagster.database.connect import Database
+from backfill_dagster.state.connection import in_state_schema
 from backfill_dagster.state.tables import heartbeats
 
 
@@ -72,11 +73,9 @@ def _beat(
         # Each beat commits by itself, so a worker that freezes never keeps this row locked.
         with suppress(Exception), database.connect() if connection.closed else connection as connection:
             try:
-                connection.execution_options(
-                    isolation_level="AUTOCOMMIT", schema_translate_map={None: database.schema}
-                )
+                connection.execution_options(isolation_level="AUTOCOMMIT")
                 while not finished.wait(pause):
-                    connection.execute(renew)
+                    connection.execute(renew, execution_options=in_state_schema(database))
                     pause = interval
             finally:
                 connection.invalidate()  # the pool would hand it on with another isolation level

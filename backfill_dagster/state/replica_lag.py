@@ -90,7 +90,7 @@ class LagGauge:
 
 def committed_sequence(database: Database, connection: sa.Connection, run_id: str, shard: int) -> int:
     """The shard's count of commits as this server shows it, which is 0 until the shard has arrived."""
-    if not sa.inspect(connection).has_table(shards.name, database.schema):
+    if not sa.inspect(connection).has_table(shards.name, database.state_schema):
         return 0
     select = sa.select(shards.c.sequence).where(shards.c.run_id == run_id, shards.c.shard == shard)
     return connection.scalar(select) or 0

@@ -5,9 +5,10 @@ A column that a later version added says so in `since`, and reads as NULL until 
 
 import sqlalchemy as sa
 
+from backfill_dagster.database.connect import STATE_TABLES
 from backfill_dagster.state.columns import TABLE_OPTIONS, Document, LongText, Moment, Serial
 
-metadata = sa.MetaData()
+metadata = STATE_TABLES
 
 schema_version = sa.Table(
     "backfill_schema",

@@ -81,6 +81,7 @@ class Dialect(ABC):
     savepoint_limit: ClassVar[int | None] = None
     single_writer: ClassVar[bool] = False
     procedures_commit: ClassVar[bool] = False
+    has_search_path: ClassVar[bool] = False
 
     def __init__(self, url: sa.URL, schema: str | None) -> None:
         self.url, self.schema = url, schema
@@ -171,6 +172,15 @@ class Dialect(ABC):
         """Whether a foreign key can pass that kind of write on to another table."""
 
     # Tables and statements
+
+    def schemas_with(
+        self, connection: sa.Connection, name: str, walked: sa.TableClause
+    ) -> tuple[str | None, dict[str, bool]]:
+        """The schema where this role has or would create a table, and whether it may read each that exists.
+
+        A schema with its own namesake of `walked` is left out, since it belongs to another application.
+        """
+        return None, {}
 
     def rounds_json_numbers(self, connection: sa.Connection) -> bool:
         return False

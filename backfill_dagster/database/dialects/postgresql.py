@@ -77,6 +77,15 @@ _CASCADES = """
     SELECT 1 FROM pg_constraint WHERE confrelid = %s::regclass
     AND CASE %s WHEN 'UPDATE' THEN confupdtype WHEN 'DELETE' THEN confdeltype END NOT IN ('a', 'r')
 """
+_SCHEMAS_WITH = """
+    SELECT nspname, pg_table_is_visible(found.oid),
+           has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(found.oid, 'SELECT')
+    FROM pg_class found JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE relname = %(name)s AND relkind = 'r' AND (pg_table_is_visible(found.oid) OR NOT EXISTS (
+        SELECT FROM pg_class WHERE relnamespace = found.relnamespace AND relname = %(namesake)s
+        AND oid <> %(walked)s::regclass))
+    ORDER BY nspname
+"""
 _REFERENCED = """
     SELECT lower(attname) FROM pg_constraint JOIN pg_attribute ON attrelid = confrelid
     WHERE confrelid = %s::regclass AND attnum = ANY(confkey)
@@ -87,6 +96,7 @@ class PostgreSQL(Dialect):
     extra = "postgresql"
     driver = "psycopg"
     clock = sa.literal_column("extract(epoch FROM clock_timestamp())::float8")
+    has_search_path = True
     savepoint_limit = 60  # the 65th overflows the subtransaction cache, which can stall replicas
 
     def __init__(self, url: sa.URL, schema: str | None) -> None:
@@ -167,6 +177,15 @@ class PostgreSQL(Dialect):
             "event": {"INSERT": 4, "DELETE": 8, "UPDATE": 16}[event],
         }
         return {row[0]: row[1] for row in connection.exec_driver_sql(_TRIGGERS, asked)}
+
+    def schemas_with(
+        self, connection: sa.Connection, name: str, walked: sa.TableClause
+    ) -> tuple[str | None, dict[str, bool]]:
+        namesake = "" if walked.schema else walked.name
+        asked = {"name": name, "namesake": namesake, "walked": _regclass(connection, walked)}
+        found = connection.exec_driver_sql(_SCHEMAS_WITH, asked).all()
+        visible = next((row[0] for row in found if row[1]), None)
+        return visible or connection.scalar(sa.func.current_schema()), {row[0]: row[2] for row in found}
 
     def referenced_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
         return set(connection.exec_driver_sql(_REFERENCED, (_regclass(connection, table),)).scalars())
