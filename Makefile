@@ -45,7 +45,8 @@ demo: install ## Seed the demo database and run a backfill on it
 	$(BIN)/python -m backfills.seed
 	$(BIN)/backfill run user_slugs
 
-dev: install ## Open the Dagster UI, with its history kept in .dagster
+dev: install ## Seed the demo database and open the Dagster UI, with its history kept in .dagster
+	test -n "$$DATABASE_URL" || $(BIN)/python -m backfills.seed
 	mkdir -p .dagster
 	cp dagster.yaml .dagster/
 	DAGSTER_HOME="$(CURDIR)/.dagster" $(BIN)/dagster dev --workspace workspace.yaml

@@ -15,10 +15,17 @@ from backfill_dagster.state.store import include_name
 from backfill_dagster.status import Status, StopCode, Summary
 
 if TYPE_CHECKING:
-    from backfill_dagster.orchestration import DatabaseResource, LagMonitor, build_definitions, run_request
+    from backfill_dagster.orchestration import (
+        BackfillsComponent,
+        DatabaseResource,
+        LagMonitor,
+        build_definitions,
+        run_request,
+    )
 
 __all__ = [
     "BackfillError",
+    "BackfillsComponent",
     "Batch",
     "BatchBackfill",
     "DatabaseResource",
@@ -43,6 +50,11 @@ __all__ = [
     "run_backfill",
     "run_request",
 ]
+
+
+def __dir__() -> list[str]:
+    """`dg` finds components by listing the module."""
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:

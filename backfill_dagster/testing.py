@@ -9,7 +9,7 @@ from backfill_dagster.api import run_backfill
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine.target import Deployment, open_target
 from backfill_dagster.state.store import include_name
-from backfill_dagster.status import Summary
+from backfill_dagster.status import Summary, counted
 
 COUNTERS = {"status", "done", "processed", "changed", "failed", "skipped", "in_doubt"}
 
@@ -34,7 +34,9 @@ def assert_resumable(
     if control.status != "completed":
         raise AssertionError(f"The undisturbed run did not complete. {control.sentence()}")
     if control.batches < 2:
-        raise AssertionError(f"There was nothing to interrupt. Give {cls.name} more than {batch_size} rows.")
+        raise AssertionError(
+            f"There was nothing to interrupt. Give {cls.name} more than {counted(batch_size, 'row')}."
+        )
 
     summary = run_backfill(cls, url := new_database(), max_batches=1, **options)
     while summary.stop_code and summary.stop_code.rule.green:
@@ -47,8 +49,8 @@ def assert_resumable(
             "keeps state in memory from one batch to the next, or these are random or depend on the time, "
             f"in the backfill or in the seed. In that case pass `ignore={differing}`."
         )
-    if (counted := summary.model_dump(include=COUNTERS)) != control.model_dump(include=COUNTERS):
-        raise AssertionError(f"The interrupted run ended with {counted}. {control.sentence()}")
+    if (counts := summary.model_dump(include=COUNTERS)) != control.model_dump(include=COUNTERS):
+        raise AssertionError(f"The interrupted run ended with {counts}. {control.sentence()}")
     return summary
 
 

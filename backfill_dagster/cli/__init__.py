@@ -2,7 +2,7 @@
 
 import click
 
-from backfill_dagster.cli import deployment, failed_rows, launches, runs, scaffold
+from backfill_dagster.cli import deployment, failed_rows, launches, runs, scaffold, workspace
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -14,6 +14,7 @@ def main(module: str | None, traceback: bool) -> None:
 
     Start with `backfill init`. The exit code is 0 when all went well, 1 when not, and 2 for bad usage.
     """
+    click.get_current_context().with_resource(workspace.env_file())
 
 
 for commands in (scaffold, launches, runs, failed_rows, deployment):

@@ -22,7 +22,7 @@ from backfill_dagster.engine.target import Target
 from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.params import validate
 from backfill_dagster.spec import Action, LaunchSpec
-from backfill_dagster.status import Summary
+from backfill_dagster.status import Summary, counted
 
 
 @click.command()
@@ -204,7 +204,7 @@ def _outcome(summary: Summary, *, queued: bool) -> tuple[str, bool]:
 def _confirm_production(location: Location, launches: Sequence[Launch]) -> None:
     if location.deployment.production and sys.stdin.isatty():
         first = launches[0].target
-        what = first.scope if len(launches) == 1 else f"{len(launches):,} runs"
+        what = first.scope if len(launches) == 1 else counted(len(launches), "run")
         database = first.database if len(launches) == 1 else location.deployment.database
         if not click.confirm(text.line(f"{database} is marked as production. Launch {what}?"), err=True):
             raise Refused("Not confirmed, so nothing was launched.")

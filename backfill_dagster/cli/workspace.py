@@ -1,13 +1,16 @@
-"""Finds the module that holds the definitions, where Dagster would look for it."""
+"""Finds the definitions and the `.env` file, where Dagster would look for them."""
 
+import os
 import tomllib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import yaml
+from dotenv import dotenv_values
 
 from backfill_dagster.cli.reporting import stdout_diverted
 from backfill_dagster.errors import InvalidInput
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from backfill_dagster.orchestration.catalog import Catalog
 
 WORKSPACE, PYPROJECT = Path("workspace.yaml"), Path("pyproject.toml")
+COMPONENT = "backfill_dagster.BackfillsComponent"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,59 @@ class Module:
 
 
 CONVENTIONAL = Module("backfills.definitions")
+
+
+@dataclass(frozen=True)
+class Project:
+    """A project that `dg` manages."""
+
+    code: Module
+    defs: Path  # the folder of its components
+
+    def component_package(self) -> Path | None:
+        """The folder of the backfills that its component loads, if it has one."""
+        for file in sorted(self.defs.rglob("defs.y*ml")):
+            if COMPONENT.encode() not in (source := file.read_bytes()):
+                continue
+            try:
+                for entry in yaml.safe_load_all(source):
+                    if entry and entry["type"] == COMPONENT:
+                        package = entry["attributes"].get("package")
+                        return (package and Module(package, self.code.root).folder) or file.parent
+            except yaml.YAMLError, KeyError, TypeError, AttributeError:
+                raise InvalidInput(f"{file} cannot be read. `dg check yaml` says why.") from None
+        return None
+
+    def builds_in_python(self) -> bool:
+        sources = self.code.folder.rglob("*.py") if self.code.folder else []
+        return bool(CONVENTIONAL.folder) or any(b"build_definitions(" in f.read_bytes() for f in sources)
+
+
+def dg_project() -> Project | None:
+    settings = tools().get("dg", {}).get("project", {})
+    if not (name := settings.get("root_module")):
+        return None
+    root = Path("src") if Module(name, Path("src")).folder else Path()
+    return Project(Module(name, root), root.joinpath(*settings.get("defs_module", f"{name}.defs").split(".")))
+
+
+@contextmanager
+def env_file() -> Iterator[None]:
+    """The file wins over the shell, so that this command and Dagster's reach the same database."""
+    try:
+        values = {name: value for name, value in dotenv_values(".env").items() if value is not None}
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f".env cannot be read ({type(error).__name__}). Mend it.") from None
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    if replaced := [name for name in before if before[name] != values[name]]:
+        click.echo(f"Using {', '.join(replaced)} from .env, not from the shell, as Dagster does.", err=True)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def load_definitions() -> Catalog:
@@ -79,20 +136,25 @@ def listed() -> list[Module]:
         ) from None
 
 
-def _in_pyproject() -> list[Module]:
+def tools() -> dict[str, Any]:
+    """The `tool` table of pyproject.toml."""
     try:
-        tools = (
-            tomllib.loads(PYPROJECT.read_text(encoding="utf-8")).get("tool", {}) if PYPROJECT.exists() else {}
-        )
+        source = PYPROJECT.read_text(encoding="utf-8") if PYPROJECT.exists() else ""
+        return dict(tomllib.loads(source).get("tool", {}))
     except ValueError as error:
         raise InvalidInput(
             f"{PYPROJECT} cannot be read: {error}. Mend it, or use `backfill -m MODULE`."
         ) from None
-    block, project = tools.get("dagster", {}), tools.get("dg", {}).get("project", {})
+
+
+def _in_pyproject() -> list[Module]:
+    block = tools().get("dagster", {})
     names = [block.get("module_name"), *(entry.get("name") for entry in block.get("modules", []))]
-    if root := project.get("root_module"):
-        names.append(project.get("code_location_target_module", f"{root}.definitions"))
-    return [Module(name) for name in names if name]
+    modules = [Module(name) for name in names if name]
+    if project := dg_project():
+        target = tools()["dg"]["project"].get("code_location_target_module")
+        modules.append(Module(target or f"{project.code.name}.definitions", project.code.root))
+    return modules
 
 
 def _module(kind: str, entry: Any) -> Module | None:

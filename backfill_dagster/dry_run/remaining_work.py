@@ -14,6 +14,7 @@ from backfill_dagster.errors import Refused
 from backfill_dagster.policy.guards import RowCount
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.shards import unwalked_ranges
+from backfill_dagster.status import counted
 
 Stretch = tuple[KeyValue | None, KeyValue]  # a cursor, and the last key
 
@@ -90,7 +91,8 @@ def _rest_of_run(plan: LaunchPlan, remaining: RemainingWork, run: Run) -> None:
     then = (
         "This report describes" if remaining.refusals else "A real launch would continue from its cursor with"
     )
-    remaining.sentence = f"Run {run.id} is {stored.status} after {stored.processed:,} rows. {then} the rest."
+    rows = counted(stored.processed, "row")
+    remaining.sentence = f"Run {run.id} is {stored.status} after {rows}. {then} the rest."
     if remaining.live and remaining.stretches:
         # Rows at the cursor are locked, and changed a moment later. Start far ahead of it.
         cursor, last = remaining.stretches[-1]

@@ -52,7 +52,7 @@ class SideEffects:
                 kind=call.kind,
                 target=call.target,
                 stood_in=call.stood_in,
-                seen=counts.total(),
+                seen=max(1, counts["once"] + counts[_telling(counts)]),
                 total=max(1, counts["once"] + self._scaled(counts, rows)),
             )
             for call, counts in self._seen.items()
@@ -69,6 +69,13 @@ class SideEffects:
         return any(set(counts) - {"once"} for e, counts in self._seen.items() if e.kind not in _BLIND_SPOTS)
 
     def _scaled(self, counts: Counter[Phase], rows: int) -> int:
-        """Timed batches have the real size, so they also get an effect per batch about right."""
-        phase: Phase = "batches" if counts["batches"] else "samples"
+        phase = _telling(counts)
         return math.ceil(counts[phase] * rows / max(1, self._rows[phase]))
+
+
+def _telling(counts: Counter[Phase]) -> Phase:
+    """Sampled rows are tried again when they are timed, so only one of the two phases counts.
+
+    Timed batches have the real size, so they also get an effect per batch about right.
+    """
+    return "batches" if counts["batches"] else "samples"

@@ -9,7 +9,7 @@ from backfill_dagster.database.connect import Database, dialect_for
 from backfill_dagster.engine.target import Deployment, all_targets, has_tenants
 from backfill_dagster.errors import Refused, Unreachable
 from backfill_dagster.state.store import State, Store
-from backfill_dagster.status import Scope, Status, Summary
+from backfill_dagster.status import Scope, Status, Summary, counted
 
 RunsByTenant = dict[str, list[Summary]]
 
@@ -52,7 +52,8 @@ def require_done(
             summaries = not_done(backfill, deployment)
     if summaries:
         facts = " ".join(summary.facts() for summary in summaries[:5])
-        more = f" {len(summaries) - 5:,} more tenants are not done." if len(summaries) > 5 else ""
+        others = counted(len(summaries) - 5, "more tenant is", "more tenants are")
+        more = f" {others} not done." if len(summaries) > 5 else ""
         advice = [advice for summary in summaries[:5] for advice in summary.advice()]
         raise Refused(f"A backfill that this depends on is not done. {facts}{more}", advice=advice)
 

@@ -27,7 +27,7 @@ from backfill_dagster.state.failures import Failure
 from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.store import StateTransaction
-from backfill_dagster.status import Status, Stop, Summary
+from backfill_dagster.status import Status, Stop, Summary, counted
 
 Verdict = Literal["forgot", "confirmed", "released"]
 
@@ -118,7 +118,7 @@ def _retry(held: HeldShard, rows: dict[KeyValue, int], slice_: Slice) -> Stop | 
     target, actor = held.launch.target, held.launch.actor
     refuse(guard_objections(target, held.backfill))
     with target.transaction() as state:
-        message = f"{actor} is retrying {len(rows):,} failed row(s)."
+        message = f"{actor} is retrying {counted(len(rows), 'failed row')}."
         state.record_event(EventKind.REQUESTED, held.run.id, message, actor)
     return _retry_and_verify(replace(held, slice=slice_), rows)
 
@@ -181,7 +181,7 @@ def _settle_rows(
         (ledger.confirm if verdict == "confirmed" else ledger.release)(connection, claims)
     state.shards.adjust(run.id, moved)
     shown = ", ".join(map(failures.label, islice(rows, 10))) + (", …" if len(rows) > 10 else "")
-    message = scrub(f"{actor} {verdict} {len(rows):,} row(s): {shown}.")
+    message = scrub(f"{actor} {verdict} {counted(len(rows), 'row')}: {shown}.")
     state.record_event(EventKind.REQUESTED, run.id, message, actor)
 
 

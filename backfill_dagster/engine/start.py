@@ -21,7 +21,7 @@ from backfill_dagster.params import Parameters
 from backfill_dagster.state.columns import now
 from backfill_dagster.state.runs import Run, RunChanges
 from backfill_dagster.state.store import StateTransaction
-from backfill_dagster.status import Status, Stop, StopCode, Summary
+from backfill_dagster.status import Status, Stop, StopCode, Summary, counted
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _create_run(planned: LaunchPlan, given: Parameters) -> Started:
         state.shards.create(run.id, [*(cut for cut in cuts if cut != last), last] if last else [None])
 
         about, forced = "" if count.exact else "about ", " (forced)" if planned.objections else ""
-        message = f"Started run {run.id} over {about}{count.rows:,} rows{forced}."
+        message = f"Started run {run.id} over {about}{counted(count.rows, 'row')}{forced}."
         state.record_event(EventKind.STARTED, run.id, message, launch.actor, total=count.rows)
         if slow_walk:
             state.record_event(EventKind.NOTE, run.id, slow_walk)
@@ -135,7 +135,8 @@ def _continue(state: StateTransaction, planned: LaunchPlan, run: Run) -> Run:
     changes = RunChanges(launch_id=launch.id)
     if launch.automatic:
         verb = "Restarted" if interrupted else "Continued"
-        message, actor = f"{verb} run {run.id} automatically after {counts.processed:,} rows.", None
+        message = f"{verb} run {run.id} automatically after {counted(counts.processed, 'row')}."
+        actor = None
     else:
         # A person's launch gives the breaker and the retries a new start.
         changes["tried_before_launch"], changes["failed_before_launch"] = counts.tried, counts.left_over
@@ -143,7 +144,8 @@ def _continue(state: StateTransaction, planned: LaunchPlan, run: Run) -> Run:
         state.shards.reset_attempts(run.id, 0 if run.status is Status.FAILED else settings.tries)
         if run.status is Status.FAILED or not run.retry_until or run.retry_until < now():
             changes["exceptions"], changes["retry_until"] = 0, settings.retry_until
-        message = f"Resumed run {run.id} after {counts.processed:,} rows.{_changes_of_pace(planned, run)}"
+        message = f"Resumed run {run.id} after {counted(counts.processed, 'row')}."
+        message += _changes_of_pace(planned, run)
         actor = launch.actor
     state.record_event(EventKind.RESUMED, run.id, message, actor)
     return state.runs.change_status(run, Status.RUNNING, **changes)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.errors import Unreachable
 from backfill_dagster.policy.breaker import Breaker
-from backfill_dagster.status import Stop, StopCode
+from backfill_dagster.status import Stop, StopCode, counted
 
 NAP = 0.05
 REQUEST_POLL = 0.25
@@ -43,7 +43,8 @@ class Stopping:
         if stop := self.tripped or self._worker.launch.interruption():
             return stop
         if settings.max_batches and self._slice.batches >= settings.max_batches:
-            return Stop(StopCode.MAX_BATCHES, f"Stopped after {self._slice.batches:,} batch(es), as asked.")
+            batches = counted(self._slice.batches, "batch", "batches")
+            return Stop(StopCode.MAX_BATCHES, f"Stopped after {batches}, as asked.")
         # A queued slice does not end while the throttle holds it. The next slice would start
         # `lag_timeout` again, and the run would never pause.
         queued = self._worker.launch.request_id and not held and self._worker.pass_.continued_by_sensor

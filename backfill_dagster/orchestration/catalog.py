@@ -100,6 +100,8 @@ def load_catalog(module_name: str, folder: Path = Path()) -> Catalog:
         sys.path.insert(0, root)
     try:
         module = importlib.import_module(module_name)
+        named = getattr(module, "defs", None)  # `@dg.definitions` makes it a function
+        defs = named() if callable(named) else named
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise InvalidInput(
@@ -107,14 +109,15 @@ def load_catalog(module_name: str, folder: Path = Path()) -> Catalog:
                 "that calls `build_definitions` with -m."
             ) from error
         raise InvalidBackfill(f"{module_name} cannot be loaded. {_cause_and_fix(error)}") from error
-    named = getattr(module, "defs", None)  # `@dg.definitions` makes it a function
-    for found in [named() if callable(named) else named, *reversed(vars(module).values())]:
+    for found in [defs, *reversed(vars(module).values())]:
         if isinstance(found, dg.Definitions) and names.CATALOG in (found.resources or {}):
             return replace(catalog_of(found), module=module_name, folder=root)
     raise NoBackfills(f"{module_name} defines no backfills. It needs `defs = build_definitions(...)`.")
 
 
 def _cause_and_fix(error: Exception) -> str:
+    if type(error).__module__.startswith("dagster") and isinstance(error.__cause__, Exception):
+        return _cause_and_fix(error.__cause__)  # Dagster wraps what a component raises.
     if isinstance(error, BackfillError):
         return str(error)
     if isinstance(error, SyntaxError):

@@ -11,6 +11,7 @@ from pydantic_core import core_schema
 
 from backfill_dagster.errors import InvalidBackfill
 from backfill_dagster.params.id_text import entries, problem
+from backfill_dagster.status import counted
 
 DEFAULT_CEILING = 100_000
 MAX_TEXT_BYTES = 10 * 1024 * 1024
@@ -75,7 +76,7 @@ def _read(value: object, key_type: type, field: str, ceiling: int | None) -> lis
         except ValueError as error:
             raise problem(place, str(item), str(error)) from None
         if ceiling is not None and len(keys) > ceiling:
-            raise ValueError(f"holds more than {ceiling:,} ids; split the list into several runs")
+            raise ValueError(f"holds more than {counted(ceiling, 'id')}; split the list into several runs")
     if not keys and isinstance(value, str | bytes) and value.strip() != "[]":
         raise ValueError("holds no ids; give at least one")
     return list(keys)

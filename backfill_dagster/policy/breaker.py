@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from backfill_dagster.status import counted
+
 RECENT_ROWS = 200
 
 
@@ -27,7 +29,10 @@ class Breaker:
     def judge(self, tried: int, failed: int, when: str) -> str | None:
         if tried < self._min_rows or failed <= tried * self._ratio:
             return None
+        # The share gets as many decimals as it needs to be seen to exceed the limit.
+        share, limit = 100 * failed / tried, round(100 * self._ratio, 9)
+        decimals = next((n for n in range(9) if limit < round(share, n) < 1.5 * share), 9)
         return (
-            f"The circuit breaker tripped: {failed:,} of the {tried:,} rows tried {when} failed "
-            f"({failed / tried:.0%}; the limit is {self._ratio:.0%})."
+            f"The circuit breaker tripped: {failed:,} of the {counted(tried, 'row')} tried {when} failed "
+            f"({share:.{decimals}f}%; the limit is {limit:g}%)."
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from backfill_dagster.settings import WEEKDAYS, FreezeWindow
+from backfill_dagster.status import counted
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ def over_ceiling(count: RowCount, ceiling: int) -> str | None:
     if count.at_most is not None and count.at_most <= ceiling:
         return None
     if count.exact:
-        return f"{count.rows:,} rows match, over the ceiling of {ceiling:,} (`max_rows`)."
+        matching = counted(count.rows, "row matches", "rows match")
+        return f"{matching}, over the ceiling of {ceiling:,} (`max_rows`)."
     return (
-        f"Counting was cut off (the estimate is {count.rows:,} rows), and the table may hold more than "
-        f"the ceiling of {ceiling:,} (`max_rows`)."
+        f"Counting was cut off (the estimate is {counted(count.rows, 'row')}), "
+        f"and the table may hold more than the ceiling of {ceiling:,} (`max_rows`)."
     )

@@ -4,6 +4,7 @@ import random
 from datetime import datetime
 
 from backfill_dagster.settings import Settings
+from backfill_dagster.status import counted
 
 BUSY_RETRIES = 3
 
@@ -22,7 +23,7 @@ def reason_to_give_up(
     settings: Settings, attempts: int, exceptions: int, deadline: datetime | None, now: datetime
 ) -> str | None:
     if settings.max_exceptions and exceptions >= settings.max_exceptions:
-        return f"Gave up after {exceptions} exception(s), the `max_exceptions` limit."
+        return f"Gave up after {counted(exceptions, 'exception')}, the `max_exceptions` limit."
     if deadline:
         return f"Gave up at the deadline of {deadline:%Y-%m-%d %H:%M:%S %Z}." if now >= deadline else None
-    return f"Gave up after {attempts} attempt(s)." if 0 < settings.tries <= attempts else None
+    return f"Gave up after {counted(attempts, 'attempt')}." if 0 < settings.tries <= attempts else None

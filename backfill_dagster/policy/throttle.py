@@ -77,7 +77,10 @@ class Throttle:
         waited, limit = now - self._held_since, self._settings.lag_timeout
         if waited >= limit:
             return Pace(
-                "pause", 0, 0, f"{cause}. Paused after waiting {waited:.1f} s (the limit is {limit:g} s)."
+                "pause",
+                0,
+                0,
+                f"{cause}. Paused after waiting {waited:.1f} s, as long as `lag_timeout` allows.",
             )
         poll = min(max(self._settings.poll_ms / 1000, 0.005), limit - waited)
         return Pace("hold", poll, 0, f"{cause}: holding, {waited:.0f} s of at most {limit:g} s so far.")
