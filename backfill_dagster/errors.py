@@ -41,6 +41,10 @@ class InvalidInput(Refused):
         self.fields = fields or {}
 
 
+class NothingToDo(Refused):
+    """There is no run or row that the command applies to."""
+
+
 class InvalidBackfill(Refused):
     """The backfill's own code breaks a rule, so no row is to blame."""
 

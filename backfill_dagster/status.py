@@ -167,6 +167,7 @@ class Summary(pydantic.BaseModel, frozen=True):
     retry_at: datetime | None = None
     lag_seconds: float | None = None
     throttle: str | None = None
+    holding: bool = False  # nothing moves, for the reason in `throttle`
     params: dict[str, Any] = {}
     unmatched_ids: dict[str, list[str]] = {}
     started_by: str | None = None
@@ -208,7 +209,8 @@ class Summary(pydantic.BaseModel, frozen=True):
                 f"{self.rows_per_second:,.0f} rows/s",
                 f"{timedelta(seconds=round(self.eta_seconds or 0))} left",
             ]
-        return ", ".join([*parts, f"{self.failed:,} failed"])
+        figures = ", ".join([*parts, f"{self.failed:,} failed"])
+        return f"Holding at {figures}. {self.throttle}" if self.holding else figures
 
     def sentence(self, wording: Wording = for_terminal) -> str:
         """Where the run stands, and the next step if there is one."""

@@ -56,6 +56,7 @@ class Bar(Lines):
         elif event.kind is EventKind.BATCH:
             progress.advance(task, event.data["rows"])
         elif event.kind is EventKind.PROGRESS:
+            progress.update(task, holding=event.data.get("holding"))
             if self._follows_walk:
                 latest = before.model_copy(update=event.data)
                 progress.update(task, total=latest.total, completed=latest.handled, failed=latest.failed)
@@ -83,7 +84,9 @@ class _Name(ProgressColumn):
 class _Figures(ProgressColumn):
     def render(self, task: Task) -> Text:
         parts = [f"{task.percentage:3.0f}%", f"{task.completed:,.0f}/{task.total or 0:,.0f}"]
-        if task.speed:
+        if task.fields.get("holding"):
+            parts.append("Holding")
+        elif task.speed:
             minutes, seconds = divmod(round(task.time_remaining or 0), 60)
             parts += [f"{task.speed:,.0f} rows/s", f"ETA {minutes}:{seconds:02}"]
         if failed := task.fields["failed"]:

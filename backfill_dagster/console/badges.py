@@ -68,7 +68,7 @@ def _running(run: Summary) -> StatusBadge:
             "Retrying", "warn", "attention", f"The next attempt is at {run.retry_at:%H:%M:%S} UTC."
         )
     if run.throttle:
-        return StatusBadge("Throttled", "warn", "running", run.throttle)
+        return StatusBadge("Holding" if run.holding else "Throttled", "warn", "running", run.throttle)
     return StatusBadge("Running", "busy", "running")
 
 

@@ -12,7 +12,7 @@ from backfill_dagster.advice import NextStep
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.target import Target
-from backfill_dagster.errors import Refused
+from backfill_dagster.errors import NothingToDo, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.params import validate
 from backfill_dagster.privacy import scrub
@@ -148,7 +148,7 @@ def _stop(
                 state.stop(state.runs.get(run_id), stop)
     summary = status(target)
     if not (run_ids or withdrawn):
-        raise Refused(f"There is nothing to {verb}. {summary.facts()}", summary, advice=summary.advice())
+        raise NothingToDo(f"There is nothing to {verb}. {summary.facts()}", summary, advice=summary.advice())
     return summary
 
 

@@ -73,7 +73,7 @@ class Loop:
             pace = self._pacer.next(batch.size)
             if pace.state == "pause":
                 return Stop(StopCode.THROTTLE, pace.sentence)
-            self._progress.report_if_due()
+            self._progress.report_if_due(held=not pace.size)
             if stop := self.stopping.wait(0 if rested and pace.size else pace.sleep, held=not pace.size):
                 return stop
             if pace.size:

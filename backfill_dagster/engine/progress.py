@@ -10,7 +10,7 @@ from backfill_dagster.state import failures
 FIRST_REPORT_SECONDS, REPORT_SECONDS = 1.0, 3.0
 FIGURES = {
     *("processed", "changed", "failed", "skipped", "in_doubt", "total", "percent"),
-    *("rows_per_second", "eta_seconds", "lag_seconds", "pass_total", "pass_handled"),
+    *("rows_per_second", "eta_seconds", "lag_seconds", "pass_total", "pass_handled", "holding"),
 }
 
 
@@ -44,12 +44,19 @@ class Progress:
             }
             target.announce(self._event(EventKind.BATCH, f"Committed {rows:,} rows.", data))
 
-    def report_if_due(self) -> None:
+    def report_if_due(self, *, held: bool = False) -> None:
         moment, throttle = time.monotonic(), self._pacer.sentence or self._pacer.receiver_sentence
-        if moment < self._due and bool(throttle) == bool(self._throttle):
+        holding = held and bool(throttle)
+        if moment < self._due and (bool(throttle), holding) == (bool(self._throttle), self._rate == 0):
             return
-        worker, latest = self._worker, self._rows / max(moment - self._since, 1e-3)
-        self._rate = latest if self._rate is None else (self._rate + latest) / 2
+        worker = self._worker
+        if holding:
+            self._rate, self._since = 0, moment
+        elif self._rows:
+            latest = self._rows / max(moment - self._since, 1e-3)
+            self._rate, self._since = (self._rate + latest) / 2 if self._rate else latest, moment
+        else:  # A rate that only decayed would give an ever longer ETA.
+            self._since, self._rate = moment if self._rate == 0 else self._since, None
         # This uses the batch's own connection, or SQLite would take it for another writer.
         with worker.transaction():
             state = worker.target.store.on(worker.connection)
@@ -63,7 +70,7 @@ class Progress:
             data = summary.model_dump(include=FIGURES) | {"batch_ms": round(self._slowest * 1000, 1)}
             event = self._event(EventKind.PROGRESS, summary.progress(), data | {"shard": worker.lease.shard})
             state.events.append(event)
-        self._since, self._due, self._throttle = moment, moment + REPORT_SECONDS, throttle
+        self._due, self._throttle = moment + REPORT_SECONDS, throttle
         self._rows, self._slowest = 0, 0.0
         worker.target.announce(event)
 

@@ -15,27 +15,34 @@ import dagster as dg
 from backfill_dagster.errors import Refused
 
 PARTITION_TAG = "dagster/partition"
+BACKFILL_TAG = "dagster/backfill"
 RETRY_NUMBER_TAG = "dagster/retry_number"
 WILL_RETRY_TAG = "dagster/will_retry"
 RETRIED_BY_TAG = "dagster/auto_retry_run_id"
+_ROOT_BACKFILL_TAG = "dagster/root_backfill_id"
+_AUTOMATION_TAGS = ("dagster/auto_materialize", "dagster/from_automation_condition")
 _MAX_RETRIES_TAG = "dagster/max_retries"
 _RETRY_ON_FAILURE_TAG = "dagster/retry_on_asset_or_op_failure"
 _TAGS_MODULE = "dagster._core.storage.tags"
 _NO_COMPUTE_LOGS_MODULE = "dagster._core.storage.noop_compute_log_manager"
 
 _NEEDED = {
+    "AssetCheckSpec": ("get_python_identifier",),
     "DagsterInstance": (
         "add_run_tags",
+        "get_backfill",
         "get_records_for_run",
         "is_ephemeral",
         "report_run_canceled",
+        "report_run_canceling",
         "report_run_failed",
     ),
     "DagsterEvent": ("asset_observation_data", "step_failure_data"),
-    "DagsterRun": ("parent_run_id", "remote_job_origin", "root_run_id"),
+    "DagsterRun": ("asset_selection", "parent_run_id", "remote_job_origin", "root_run_id"),
     "Definitions": ("resolve_job_def",),
     "EnvVar": ("env_var_name",),
     "ExecutorDefinition": ("executor_creation_fn",),
+    "JobDefinition": ("asset_layer",),
     "RepositoryDefinition": ("get_top_level_resources",),
     "ScheduleEvaluationContext": ("repository_def",),
     "SensorEvaluationContext": ("code_location_origin",),
@@ -53,6 +60,7 @@ def _missing_names() -> list[str]:
     with suppress(ImportError):
         known += vars(importlib.import_module(_TAGS_MODULE)).values()
     tags = [PARTITION_TAG, RETRY_NUMBER_TAG, WILL_RETRY_TAG, RETRIED_BY_TAG]
+    tags += [BACKFILL_TAG, _ROOT_BACKFILL_TAG, *_AUTOMATION_TAGS]
     return missing + [
         f"the tag {t}" for t in (*tags, _MAX_RETRIES_TAG, _RETRY_ON_FAILURE_TAG) if t not in known
     ]
@@ -92,6 +100,11 @@ def uncaptured_output() -> dict[str, Any]:
 
 def forbid_run_retry(instance: dg.DagsterInstance, run_id: str) -> None:
     instance.add_run_tags(run_id, {_RETRY_ON_FAILURE_TAG: "false"})
+
+
+def cancel_on_failure(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
+    """Make the run end as canceled once a step of it fails."""
+    instance.report_run_canceling(run, message)
 
 
 def end_dead_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
@@ -164,9 +177,43 @@ def is_re_execution(run: dg.DagsterRun) -> bool:
     return bool(run.parent_run_id) and RETRY_NUMBER_TAG not in run.tags
 
 
+def parent_run_id(run: dg.DagsterRun) -> str:
+    return run.parent_run_id or ""
+
+
 def first_run_id(run: dg.DagsterRun) -> str | None:
     """The run at the start of a line of retries and re-executions."""
     return run.root_run_id
+
+
+def is_from_automation(run: dg.DagsterRun) -> bool:
+    return any(tag in run.tags for tag in _AUTOMATION_TAGS)
+
+
+def output_name(check: dg.AssetCheckSpec) -> str:
+    return check.get_python_identifier()
+
+
+def selected_assets(context: dg.OpExecutionContext) -> set[dg.AssetKey]:
+    return set(context.job_def.asset_layer.selected_asset_keys)
+
+
+def has_selected_dependents(context: dg.OpExecutionContext) -> bool:
+    layer = context.job_def.asset_layer
+    return bool(layer.get(context.assets_def.key).child_keys & layer.selected_asset_keys)
+
+
+def selections_behind(instance: dg.DagsterInstance, run: dg.DagsterRun) -> list[set[dg.AssetKey]]:
+    """The assets of the Dagster backfill that made the run, and of the one which that re-executes.
+
+    One that cannot be found gives an empty set. One over a whole job gives nothing, as each run has the job.
+    """
+    selections: list[set[dg.AssetKey]] = []
+    for backfill_id in filter(None, map(run.tags.get, (BACKFILL_TAG, _ROOT_BACKFILL_TAG))):
+        found = instance.get_backfill(backfill_id)
+        if found is None or found.is_asset_backfill or found.asset_selection:
+            selections.append(set((found and found.asset_selection) or ()))
+    return selections
 
 
 def came_through_dagsters_servers(run: dg.DagsterRun) -> bool:

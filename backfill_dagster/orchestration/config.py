@@ -32,7 +32,7 @@ def launchpad_schema(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[s
         schema["params"] = dg.Field(fields, description=f"This backfill's own parameters: {listed}.")
     return schema | {
         "retry_failed": _field(bool, "Process only the rows that failed.", prefill=True, value=False),
-        "retry_keys": _field([str], "With `retry_failed`: only the rows with these keys."),
+        "retry_keys": _field(dg.Any, "With `retry_failed`: only the rows with these keys, each in quotes."),
         "retry_limit": _field(int, "With `retry_failed`: at most this many rows."),
         "run_id": _field(str, "Continue this very run of the backfill."),
     }
@@ -70,11 +70,16 @@ def read(
         if parameter.name in supplied:
             value = supplied[parameter.name]
             value = f"env:{value['env']}" if parameter.kind == "secret" and value else value
-            if typed or not (settings.get("resume") and value == _shown(parameter)):
+            if parameter.kind == "ids" and value is not None:
+                _require_text(parameter.name, value)
+            shown = _shown(parameter)
+            shown = _configured(cls, parameter, shown) if parameter.kind == "ids" else shown
+            if typed or not (settings.get("resume") and value == shown):
                 params[parameter.name] = value
+    keys = _require_text("retry_keys", written.get("retry_keys", []))
     retry = (
         bool(written.get("retry_failed")),
-        tuple(written.get("retry_keys", ())),
+        (keys,) if isinstance(keys, str) else tuple(keys),
         written.get("retry_limit"),
     )
     return LaunchSpec(params, settings, written.get("run_id"), *retry)
@@ -126,6 +131,14 @@ def request_for(
     return dg.RunRequest(run_key, write(cls, spec), tags, job_name=cls.name, partition_key=partition)
 
 
+def _require_text(name: str, ids: Any) -> Any:
+    """Run config is YAML, which has changed an unquoted id before we see it."""
+    if all(isinstance(entry, str) for entry in (ids if isinstance(ids, list) else [ids])):
+        return ids
+    problem = f'must be in quotes, since YAML reads a bare 0042 as 34. Write `{name}: ["0042", "35"]`'
+    raise InvalidInput(f"Each of `{name}` {problem}.", {name: problem})
+
+
 def _prefilled(cls: type[Backfill], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The value of each setting that a launch leaves out. Those that are methods have no fixed value."""
     declared = class_settings(cls)
@@ -151,7 +164,10 @@ def _field(kind: Any, description: str | None, prefill: bool = False, value: Any
 
 def _parameter_field(cls: type[Backfill], parameter: ParameterField) -> dg.Field:
     """No parameter is required in the schema, since `resume` and `retry_failed` use the stored ones."""
-    hint = {"secret": "Give the name of an environment variable.", "ids": "A list, or pasted text."}
+    hint = {
+        "secret": "Give the name of an environment variable.",
+        "ids": "A list of ids in quotes, or pasted text.",
+    }
     sentences = [parameter.label, parameter.help, hint.get(parameter.kind), parameter.required and "Required"]
     description = " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
     default = _configured(cls, parameter, _shown(parameter))
@@ -166,8 +182,8 @@ def _shown(parameter: ParameterField) -> Any:
 def _parameter_type(cls: type[Backfill], parameter: ParameterField) -> Any:
     if parameter.kind == "secret":  # a literal fails validation, so no Dagster run ever stores it
         return dg.Shape({"env": str})  # type: ignore[no-untyped-call]
-    if parameter.kind == "ids":
-        return dg.ScalarUnion(scalar_type=str, non_scalar_schema=[dg.Any])
+    if parameter.kind == "ids":  # `read` refuses a number, and can say how to mend it.
+        return dg.Any
     if parameter.kind == "choice":
         if not all(isinstance(choice, str) for choice in parameter.choices):
             return dg.Any
@@ -183,5 +199,7 @@ def _configured(cls: type[Backfill], parameter: ParameterField, value: Any) -> A
         return None
     if parameter.kind == "secret":
         return {"env": value.removeprefix("env:")}
+    if parameter.kind == "ids":
+        return value if isinstance(value, str) else [str(entry) for entry in value]
     kind = _parameter_type(cls, parameter)
     return pydantic.TypeAdapter(kind).validate_python(value) if kind in SCALARS.values() else value

@@ -14,6 +14,7 @@ from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.errors import InvalidBackfill, InvalidInput
 from backfill_dagster.events import Subscriber
 from backfill_dagster.orchestration import names
+from backfill_dagster.orchestration.asset_options import AssetOptions
 from backfill_dagster.orchestration.catalog import Catalog
 from backfill_dagster.orchestration.control_job import control_job
 from backfill_dagster.orchestration.executor import executor_for
@@ -36,12 +37,21 @@ def build_definitions(
     notify: Sequence[str] = (),
     health_checks: Sequence[HealthCheck] = (),
     executor: dg.ExecutorDefinition | None = None,
+    tags: Mapping[str, str] | None = None,
+    owners: Sequence[str] | None = None,
+    group_name: str | None = None,
+    key_prefix: str | Sequence[str] | None = None,
+    pool: str | None = None,
+    automation_condition: dg.AutomationCondition[Any] | None = None,
     **default_settings: Any,
 ) -> dg.Definitions:
     """An asset and a job for each backfill in a package or list, with their schedules and the sensor.
 
     `notify` takes apprise URLs or EnvVars. Any field of `Settings` may be given as a default.
+    The options from `tags` on are Dagster's, for every asset whose class has no attribute of that name.
     """
+    options = AssetOptions(tags, owners, group_name, key_prefix, pool, automation_condition)
+    options.checked("of build_definitions")
     checked(Settings, default_settings, "in build_definitions")
     if not isinstance(database, DatabaseResource):
         raise InvalidInput('`database` must be like DatabaseResource(url=dg.EnvVar("DATABASE_URL")).')
@@ -65,20 +75,22 @@ def build_definitions(
     }
     if taken := own.keys() & (resources or {}).keys():
         raise InvalidInput(f"The resource key {min(taken)!r} is taken. Give yours another.")
-    jobs = {cls: _job(catalog, cls) for cls in catalog.backfills.values()}
+    assets = {cls: backfill_asset(cls, default_settings, options) for cls in catalog.backfills.values()}
+    keys = {cls.name: asset.key for cls, asset in assets.items()}
+    jobs = {cls: _job(catalog, cls, asset.key) for cls, asset in assets.items()}
     return dg.Definitions(
-        assets=[backfill_asset(cls, default_settings) for cls in jobs],
+        assets=list(assets.values()),
         jobs=[*jobs.values(), control_job(catalog)] if jobs else [],
         schedules=[schedule_for(catalog, cls, job) for cls, job in jobs.items() if cls.cron],
-        sensors=[backfill_sensor(catalog, list(jobs.values()))] if jobs else [],
+        sensors=[backfill_sensor(catalog, list(jobs.values()), keys)] if jobs else [],
         resources={**own, **(resources or {})},
     )
 
 
-def _job(catalog: Catalog, cls: type[Backfill]) -> Any:
+def _job(catalog: Catalog, cls: type[Backfill], key: dg.AssetKey) -> Any:
     return dg.define_asset_job(
         cls.name,
-        [dg.AssetKey(cls.name)],
+        [key],
         description=description(cls),
         executor_def=catalog.executor or executor_for(catalog, cls),
         tags={names.NAME_TAG: cls.name},

@@ -20,6 +20,9 @@ ACTOR_TAG = "backfill/actor"
 REQUEST_TAG = "backfill/request"
 AUTOMATIC_TAG = "backfill/automatic"
 TERMINAL_TAG = "backfill/terminal"  # the `backfill` command is executing the job
+DRY_RUN_TAG = "backfill/dry_run"
+STOPPED_TAG = "backfill/stopped"  # why the Dagster run ended as canceled
+CANCELED_ITSELF_TAG = "backfill/canceled_itself"  # It holds the run's id, since a re-execution inherits it.
 PENDING_TAG = "backfill/errand"  # the key of the pending launch that the sensor made the run for
 MISFIRES_TAG = "backfill/misfires"  # the runs before it that ended without taking that launch up
 

@@ -22,8 +22,10 @@ CLOCK_SKEW = timedelta(hours=1)
 class Outbox:
     """`sent` has, by scope, the ids of the events that were handed over and are not marked yet."""
 
-    def __init__(self, instance: dg.DagsterInstance, sent: dict[str, list[str]]) -> None:
-        self._instance, self.sent = instance, sent
+    def __init__(
+        self, instance: dg.DagsterInstance, keys: Mapping[str, dg.AssetKey], sent: dict[str, list[str]]
+    ) -> None:
+        self._instance, self._keys, self.sent = instance, keys, sent
         self.events: list[dg.AssetObservation | dg.AssetMaterialization] = []
 
     def serve(self, targets: Mapping[Scope, Target], unmarked: Sequence[Event]) -> None:
@@ -44,7 +46,7 @@ class Outbox:
 
     def _hand_over(self, event: Event, target: Target | None) -> bool:
         """False while the Dagster run that finished the work may yet materialize the asset itself."""
-        seen, made = observation(event), None
+        seen, made = observation(event, self._keys[event.name]), None
         if target and event.kind is EventKind.COMPLETED and event.data.get("done"):
             # The launch is read first, since it may materialize the asset and end at any moment.
             launch = (launch_id := event.data.get("launch_id")) and self._instance.get_run_by_id(launch_id)

@@ -17,7 +17,7 @@ from backfill_dagster.errors import Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.orchestration import compat, names
 from backfill_dagster.orchestration.config import request_for
-from backfill_dagster.orchestration.step import CANCELED, TERMINATED
+from backfill_dagster.orchestration.step import TERMINATED, was_terminated
 from backfill_dagster.settings import GUARD_SETTINGS
 from backfill_dagster.spec import Action, LaunchSpec
 from backfill_dagster.state.queue import QueuedLaunch
@@ -74,13 +74,13 @@ class Relauncher:
             dg.RunsFilter(tags={names.PENDING_TAG: pending.key}), limit=1
         )
         last = records[0].dagster_run if records else None
-        if last and last.status in CANCELED:
+        if was_terminated(last):
             return TERMINATED
         if last and not self._is_over(last, pending):
             return None
         if action is Action.RUN and run and not (last and last.run_id == run.launch_id):
             holder = self._instance.get_run_by_id(run.launch_id)
-            if holder and holder.status in CANCELED and not request:
+            if was_terminated(holder) and not request:
                 return TERMINATED
             if not self._has_let_go(holder, pending, run):
                 return None

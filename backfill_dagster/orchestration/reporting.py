@@ -25,14 +25,15 @@ def for_dagster(advice: Advice) -> str:
 
     return {
         NextStep.START: f"To start one, launch {job} without `resume`.",
-        NextStep.RESUME: f"To continue it, launch {job} with `resume: true`.",
+        NextStep.RESUME: f"To continue it, launch {job} with `resume: true`, or use {control('resume')}.",
         NextStep.VERIFY: f"To verify it, launch {job} with `resume: true`.",
         NextStep.START_FRESH: f"To start again from the first row, launch {job} with `fresh: true`.",
         NextStep.FORCE: "To go ahead anyway, launch it with `force: true`.",
         NextStep.RETRY_FAILED_ROWS: (
-            f"To retry the failed rows, launch {job} with `retry_failed: true`. The console lists them."
+            f"To retry the failed rows, launch {job} with `retry_failed: true`, "
+            f"or use {control('retry_failed')}."
         ),
-        NextStep.SETTLE_DOUBTS: f"Settle the doubts in the console, or with {advice.command('doubts')}.",
+        NextStep.SETTLE_DOUBTS: f"Settle the rows in doubt of {advice.name} in the backfill console.",
         NextStep.WAIT_OR_PAUSE: f"Wait for it, or stop it with {control('pause')}.",
         NextStep.WAIT_OR_WITHDRAW: f"Wait for it, or withdraw it with {control('withdraw')}.",
         NextStep.FINISH_OR_CANCEL: (
@@ -42,13 +43,13 @@ def for_dagster(advice: Advice) -> str:
     }[advice.step]
 
 
-def observation(event: Event) -> dg.AssetObservation:
+def observation(event: Event, key: dg.AssetKey) -> dg.AssetObservation:
     """It has no description, which the UI would render as Markdown."""
     about: dict[str, Any] = {"message": event.message, "event": event.kind.value}
     if event.kind is not EventKind.PROGRESS:
         when = dg.MetadataValue.timestamp(event.at)
         about |= {"run_id": event.run_id, "actor": event.actor, "at": when, EVENT_ID: event.id}
-    return dg.AssetObservation(event.name, partition=event.tenant, metadata=_present(about | event.data))
+    return dg.AssetObservation(key, partition=event.tenant, metadata=_present(about | event.data))
 
 
 def figures(summary: Summary) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def figures(summary: Summary) -> dict[str, Any]:
 def report_to(context: dg.OpExecutionContext, wording: Wording, event: Event) -> None:
     """A log line takes longer than a batch should, so batches and rows get none."""
     if event.kind is EventKind.PROGRESS:
-        context.log_event(observation(event))
+        context.log_event(observation(event, context.assets_def.key))
     if event.kind not in {EventKind.BATCH, EventKind.ROW_FAILED}:
         level = logging.WARNING if event.kind in WARNINGS else logging.INFO
         context.log.log(level, advised(event.message, event.advice, wording))

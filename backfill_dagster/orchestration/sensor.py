@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,7 +42,9 @@ class Backlog:
     pending: list[PendingLaunch]
 
 
-def backfill_sensor(catalog: Catalog, jobs: Sequence[Any]) -> dg.SensorDefinition:
+def backfill_sensor(
+    catalog: Catalog, jobs: Sequence[Any], keys: Mapping[str, dg.AssetKey]
+) -> dg.SensorDefinition:
     @dg.sensor(
         name=names.SENSOR,
         description="Reports the events of backfills, launches queued ones, and relaunches dead ones.",
@@ -54,7 +56,7 @@ def backfill_sensor(catalog: Catalog, jobs: Sequence[Any]) -> dg.SensorDefinitio
         located = catalog.among(compat.location_resources(context))
         try:
             with located.deployment() as deployment:
-                return Tick(context, located, deployment).run()
+                return Tick(context, located, deployment, keys).run()
         except BackfillError as error:
             return dg.SkipReason(str(error))
 
@@ -62,7 +64,13 @@ def backfill_sensor(catalog: Catalog, jobs: Sequence[Any]) -> dg.SensorDefinitio
 
 
 class Tick:
-    def __init__(self, context: dg.SensorEvaluationContext, catalog: Catalog, deployment: Deployment) -> None:
+    def __init__(
+        self,
+        context: dg.SensorEvaluationContext,
+        catalog: Catalog,
+        deployment: Deployment,
+        keys: Mapping[str, dg.AssetKey],
+    ) -> None:
         self._deadline = time.monotonic() + BUDGET
         self._context, self._catalog, self._deployment = context, catalog, deployment
         memory = json.loads(context.cursor or "{}")
@@ -73,7 +81,7 @@ class Tick:
             if time.time() - at < 4 * WORKERLESS_SECONDS
         }
         self._relauncher = Relauncher(context.instance, self._silent_since)
-        self._outbox = Outbox(context.instance, memory.get("sent", {}))
+        self._outbox = Outbox(context.instance, keys, memory.get("sent", {}))
         self._location = compat.location_of_sensor(context)
         self._requests: list[dg.RunRequest] = []
         self._problems: list[str] = []

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import dagster as dg
 import sqlalchemy as sa
 
-from backfill_dagster.advice import Wording, for_terminal
+from backfill_dagster.advice import NextStep, Wording, for_terminal
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.engine import control
 from backfill_dagster.engine.execute import back_off, stop_run
@@ -18,15 +19,17 @@ from backfill_dagster.engine.shard import AttemptFailed
 from backfill_dagster.engine.signals import stop_signals
 from backfill_dagster.engine.target import Deployment, has_tenants, open_target
 from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput, Refused
-from backfill_dagster.orchestration import compat, config, names, reporting
+from backfill_dagster.orchestration import compat, config, names, reporting, selection
 from backfill_dagster.orchestration.catalog import Catalog
+from backfill_dagster.orchestration.row_errors import report_row_errors
 from backfill_dagster.privacy import scrub
-from backfill_dagster.status import Launcher, Stop, StopCode
+from backfill_dagster.status import Launcher, Stop, StopCode, Summary
 
 TERMINATED = Stop(StopCode.TERMINATED, "Terminated in Dagster.")
 CANCELED = {dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED}
 POLL_SECONDS = 1
 REFUSAL = "refusal"  # the key, in a failure's metadata, of the refusal's class
+PAUSED, CANCELLED, ALREADY_RUNNING = "Paused", "Cancelled", "Already running"
 
 
 def resource_keys(cls: type[Backfill]) -> set[str]:
@@ -37,11 +40,12 @@ def run_step[Result](
     context: dg.OpExecutionContext, cls: type[Backfill], body: Callable[[Launch], Result]
 ) -> Result:
     """Errors are raised outside the handlers, so that Dagster stores no cause that could quote a row."""
-    deployment, launch = _deployment(context, cls), None
+    deployment, launch = deployment_of(context, cls), None
     ending: Exception
     with deployment.databases, stop_signals() as signalled:
         try:
             launch = _launch(context, cls, deployment, _interruption(context, signalled))
+            _tag(context, launch)
             try:
                 return body(launch)
             except AttemptFailed as failed:
@@ -55,7 +59,8 @@ def run_step[Result](
         except BackfillError as error:
             if launch and isinstance(error, InvalidInput | InvalidBackfill):
                 stop_own_run(launch, Stop(StopCode.ERROR, error.facts))
-            ending = failure(context, error)
+            errors = row_errors(context, launch, error.summary) if launch else {}
+            ending = failure(context, error, errors)
         except KeyboardInterrupt:
             ending = failure(context, BackfillError("Interrupted. The batch in flight was rolled back."))
         except Exception as error:
@@ -64,14 +69,28 @@ def run_step[Result](
     raise ending
 
 
-def failure(context: dg.OpExecutionContext, error: BackfillError) -> Exception:
+def failure(
+    context: dg.OpExecutionContext, error: BackfillError, details: dict[str, Any] | None = None
+) -> Exception:
     """An ending that Dagster must not retry, as a step or as a run."""
     compat.forbid_run_retry(context.instance, context.run_id)
     message, kind = error.worded(wording_of(context.run)), type(error).__name__
-    metadata = reporting.figures(error.summary) if error.summary else {}
+    metadata = (reporting.figures(error.summary) if error.summary else {}) | (details or {})
     if isinstance(error, Refused):
         metadata[REFUSAL] = kind
+    if context.has_assets_def and (harmless := _harmless_stop(error)) and selection.is_alone(context):
+        kind = harmless
+        if harmless == PAUSED and wording_of(context.run) is reporting.for_dagster:
+            message = f"{message} Pressing Re-execute on this run continues it too."
+        _cancel(context, harmless, message)
     return compat.without_traceback(dg.Failure(message, metadata, allow_retries=False), message, kind)
+
+
+def row_errors(context: dg.OpExecutionContext, launch: Launch, summary: Summary | None) -> dict[str, Any]:
+    with suppress(BackfillError, sa.exc.DBAPIError):  # The ending matters more than its details.
+        if summary and summary.left_over and not summary.workers:
+            return report_row_errors(context, launch.target)
+    return {}
 
 
 def stop_own_run(launch: Launch, stop: Stop) -> None:
@@ -98,12 +117,15 @@ def wording_of(run: dg.DagsterRun) -> Wording:
 
 def is_terminated(instance: dg.DagsterInstance, run_id: str) -> bool:
     with suppress(Exception):  # an outage of Dagster's storage is no reason to stop
-        run = instance.get_run_by_id(run_id)
-        return bool(run and run.status in CANCELED)
+        return was_terminated(instance.get_run_by_id(run_id))
     return False
 
 
-def _deployment(context: dg.OpExecutionContext, cls: type[Backfill]) -> Deployment:
+def was_terminated(run: dg.DagsterRun | None) -> bool:
+    return bool(run and run.status in CANCELED and run.tags.get(names.CANCELED_ITSELF_TAG) != run.run_id)
+
+
+def deployment_of(context: dg.OpExecutionContext, cls: type[Backfill]) -> Deployment:
     resources = {key: getattr(context.resources, key) for key in resource_keys(cls)}
     catalog: Catalog = resources[names.CATALOG]
     deployment = catalog.deployment_on(
@@ -124,17 +146,58 @@ def _launch(
     spec = config.read(cls, deployment.defaults, written, typed=names.TERMINAL_TAG in tags)
     # In a job of several assets, the partition may be that of the others.
     tenant = run.tags.get(compat.PARTITION_TAG) if has_tenants(cls) or run.job_name == cls.name else None
-    automatic = names.AUTOMATIC_TAG in tags or compat.RETRY_NUMBER_TAG in tags
     return Launch(
         open_target(cls, deployment, tenant),
         spec,
         actor_of(run),
-        Launcher.AUTOMATIC if automatic else Launcher.PERSON,
+        _launcher(context),
         id=run.run_id,
         origin=compat.first_run_id(run),
         request_id=tags.get(names.REQUEST_TAG),
         interruption=interruption,
     )
+
+
+def _launcher(context: dg.OpExecutionContext) -> Launcher:
+    run = context.run
+    if compat.is_re_execution(run):
+        # Whoever re-executes the very run that says "Paused" means to continue it.
+        parent = context.instance.get_run_by_id(compat.parent_run_id(run))
+        paused = parent and parent.tags.get(names.STOPPED_TAG) == PAUSED
+        return Launcher.PERSON_WITH_RESUME if paused else Launcher.PERSON
+    if names.AUTOMATIC_TAG in run.tags or compat.RETRY_NUMBER_TAG in run.tags:
+        return Launcher.AUTOMATIC
+    return Launcher.SCHEDULE if compat.is_from_automation(run) else Launcher.PERSON
+
+
+def _tag(context: dg.OpExecutionContext, launch: Launch) -> None:
+    """Mark a dry run, and correct the tags that were copied from another Dagster run."""
+    found, tags = context.run.tags, {}
+    dry_run = str(launch.spec.choices.dry_run).lower()
+    if found.get(names.DRY_RUN_TAG, "false") != dry_run and selection.is_alone(context):
+        tags[names.DRY_RUN_TAG] = dry_run
+    if names.STOPPED_TAG in found and found.get(names.CANCELED_ITSELF_TAG) != context.run_id:
+        tags[names.STOPPED_TAG] = "no"
+    if tags:
+        context.instance.add_run_tags(context.run_id, tags)
+
+
+def _harmless_stop(error: BackfillError) -> str | None:
+    """The name of an ending that is not green, and yet needs no mending."""
+    if any(advice.step is NextStep.WAIT_OR_PAUSE for advice in error.advice):
+        return ALREADY_RUNNING
+    code = error.summary and (error.summary.requested or error.summary.stop_code)
+    if any(advice.step is NextStep.FINISH_OR_CANCEL for advice in error.advice):
+        return None  # The summary is that of a run with other parameters.
+    return {StopCode.PAUSED: PAUSED, StopCode.CANCELLED: CANCELLED}.get(code) if code else None
+
+
+def _cancel(context: dg.OpExecutionContext, why: str, message: str) -> None:
+    """Dagster has no paused status. Canceled is the one that is neither green nor a failure."""
+    if not is_terminated(context.instance, context.run_id):
+        tags = {names.STOPPED_TAG: why, names.CANCELED_ITSELF_TAG: context.run_id}
+        context.instance.add_run_tags(context.run_id, tags)
+        compat.cancel_on_failure(context.instance, context.run, message)
 
 
 def _own_tags(run: dg.DagsterRun) -> dict[str, str]:

@@ -63,6 +63,9 @@ def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
     counters = sum((shard.counters for shard in parts), being_performed)
     status, stop = _status(run, parts, live)
     handled, rate = counters.tried + counters.skipped, sum(shard.rows_per_second or 0 for shard in live)
+    # A worker notes a rate of zero only while the throttle holds it, and the others see the same lag.
+    hold = next((shard.throttle for shard in live if shard.rows_per_second == 0), None)
+    rate = 0 if hold else rate
     total, in_pass = run.total, next((shard for shard in live if shard.pass_total), None)
     if in_pass:
         handled, total = (in_pass.pass_handled or 0) - (in_pass.in_flight or 0), in_pass.pass_total or 0
@@ -93,7 +96,8 @@ def _summarise(run: Run, parts: Sequence[Shard]) -> Summary:
         attempts=max((shard.attempts for shard in parts), default=0),
         retry_at=run.retry_at,
         lag_seconds=max((shard.lag_seconds for shard in live if shard.lag_seconds is not None), default=None),
-        throttle=next((shard.throttle for shard in live if shard.throttle), None),
+        throttle=hold or next((shard.throttle for shard in live if shard.throttle), None),
+        holding=bool(hold),
         started_by=run.started_by,
         started_at=run.started_at,
         finished_at=run.finished_at,

@@ -163,7 +163,7 @@ def test_prefilled_values_mask_no_method_and_change_no_identity(locate, table, u
     location = locate(Computed)
     fields = launchpad_schema(Computed, {})
     prefilled = {name: field.default_value for name, field in fields.items() if field.default_provided}
-    prefilled["params"] = {**prefilled["params"], "ids": [2, 1]}
+    prefilled["params"] = {**prefilled["params"], "ids": ["2", "1"]}
     assert prefilled["params"]["tone"] == "formal"
     assert location.run(**prefilled | {"max_batches": 1}).success
     prefilled["params"]["ids"] = fields["params"].default_value["ids"]

@@ -159,22 +159,24 @@ def test_a_users_own_sensor_and_asset(locate, table):
         run_request(ByColumn)
 
 
-def test_after_refuses_until_the_other_is_done(locate, table):
+def test_after_refuses_until_the_other_is_done(locate, table, monkeypatch):
     class Second(BumpRows):
         name, after = "second", [BumpRows]
 
     table.fill(2)
+    monkeypatch.setattr(BumpRows, "starts_in_any_selection", True, raising=False)
     location = locate(Second, BumpRows)
     assert "runs after bump" in failure_of(location.run())[1].message
     assert location.defs.resolve_implicit_global_asset_job_def().execute_in_process().success
     assert table.column() == [2, 2]
 
 
-def test_a_backfill_without_tenants_runs_beside_a_partition(locate, table):
+def test_a_backfill_without_tenants_runs_beside_a_partition(locate, table, monkeypatch):
     class Second(ByColumn):
         name, after = "second", [BumpRows]
 
     table.fill(2, name=lambda i: "ab"[i % 2])
+    monkeypatch.setattr(BumpRows, "starts_in_any_selection", True, raising=False)
     location = locate(BumpRows, Second)
     assert "has no tenants" in failure_of(location.run(tenant="a"))[1].message
     location.tick()

@@ -1,0 +1,48 @@
+"""What a Dagster run asks of a backfill that is part of it, and what it needs back."""
+
+import dagster as dg
+
+from backfill_dagster.backfill import Backfill
+from backfill_dagster.orchestration import compat
+from backfill_dagster.status import Summary
+
+MATERIALIZATIONS_SEARCHED = 100
+
+
+def is_asked_for(context: dg.OpExecutionContext, cls: type[Backfill], *, automated: bool) -> bool:
+    """Whether the backfill may work. `automated` says that it was given an automation condition itself.
+
+    Dagster splits a selection by partitions and code locations, and narrows it to re-execute what failed.
+    So a run that holds this asset alone proves nothing, and the selections behind it are read too.
+    """
+    if context.run.job_name == cls.name or getattr(cls, "starts_in_any_selection", False):
+        return True
+    first = context.instance.get_run_by_id(compat.first_run_id(context.run) or context.run_id)
+    if first is None:
+        return False
+    if compat.is_from_automation(first):
+        return automated
+    selections = [compat.selected_assets(context), *compat.selections_behind(context.instance, first)]
+    if first.asset_selection != context.run.asset_selection:
+        selections.append(set(first.asset_selection or ()))
+    return all(selection == {context.assets_def.key} for selection in selections)
+
+
+def is_alone(context: dg.OpExecutionContext) -> bool:
+    """Whether the Dagster run's status and tags speak of this backfill only."""
+    return not context.has_assets_def or len(compat.selected_assets(context)) == 1
+
+
+def is_awaited(context: dg.OpExecutionContext) -> bool:
+    """Whether Dagster would skip a selected asset, or fail its own backfill, without a materialization."""
+    return compat.BACKFILL_TAG in context.run.tags or compat.has_selected_dependents(context)
+
+
+def is_materialized(context: dg.OpExecutionContext, summary: Summary) -> bool:
+    """Whether Dagster has already heard that this run is done."""
+    partitions = [summary.tenant] if summary.tenant else None
+    found = context.instance.fetch_materializations(
+        dg.AssetRecordsFilter(context.assets_def.key, asset_partitions=partitions), MATERIALIZATIONS_SEARCHED
+    )
+    named = (r.asset_materialization.metadata.get("run_id") for r in found.records if r.asset_materialization)
+    return any(run_id and run_id.value == summary.run_id for run_id in named)
