@@ -4,7 +4,9 @@ import difflib
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
@@ -46,6 +48,7 @@ class Backfill:
     after: ClassVar[Sequence[type[Backfill]]] = ()
     operator_runnable: ClassVar[bool] = False
     required_resource_keys: ClassVar[Iterable[str]] = ()
+    session_factory: Any = None  # the application's `sessionmaker`, `scoped_session` or `Session` subclass
 
     session: Session
     params: Any = None
@@ -58,6 +61,10 @@ class Backfill:
     def collection(self) -> sa.Select[Any]:
         """A SELECT of the rows to work on."""
         raise NotImplementedError
+
+    def app_context(self) -> AbstractContextManager[Any]:
+        """A new context manager that surrounds the backfill's code, in every thread that runs it."""
+        return nullcontext()
 
     def guard(self) -> bool | str | None:
         """Return False or a reason to refuse a launch. `force` does not pass it."""
@@ -154,6 +161,50 @@ def overrides(backfill: type[Backfill] | Backfill, hook: str) -> bool:
     return any(hook in vars(base) for base in cls.__mro__ if base not in (Backfill, *KINDS))
 
 
+_in_context = threading.local()
+
+
+@contextmanager
+def in_app_context(backfill: Backfill) -> Iterator[None]:
+    """Enter the backfill's `app_context`, unless this thread is in it."""
+    entered: set[int] = vars(_in_context).setdefault("backfills", set())
+    if id(backfill) in entered:
+        yield
+        return
+    context = backfill.app_context()
+    if not isinstance(context, AbstractContextManager):
+        raise InvalidBackfill(
+            f"`app_context` of {backfill.name} must return a context manager, such as `app.app_context()`."
+        )
+    with context:
+        entered.add(id(backfill))
+        try:
+            yield
+        finally:
+            entered.remove(id(backfill))
+
+
+def application_problem(session_factory: object, app_context: object) -> str | None:
+    if app_context is not None and not callable(app_context):
+        return "needs a function for `app_context`, such as `app.app_context` without brackets"
+    if session_factory is None:
+        return None
+    from sqlalchemy import orm  # A command that only shows its help does without it.
+
+    maker = (
+        session_factory.session_factory
+        if isinstance(session_factory, orm.scoped_session)
+        else session_factory
+    )
+    cls = maker.class_ if isinstance(maker, orm.sessionmaker) else maker
+    if isinstance(cls, type) and issubclass(cls, orm.Session):
+        return None
+    return (
+        "needs a `sessionmaker`, a `scoped_session` or a subclass of `Session` for `session_factory`, "
+        "such as Flask-SQLAlchemy's `db.session`"
+    )
+
+
 def description(cls: type[Backfill]) -> str:
     return inspect.cleandoc(cls.__doc__ or "")
 
@@ -163,7 +214,8 @@ def class_settings(backfill: type[Backfill] | Backfill) -> dict[str, Any]:
     found = {name: getattr(backfill, name) for name in Settings.model_fields if hasattr(backfill, name)}
     if isinstance(backfill, type):
         return {name: v for name, v in found.items() if not callable(v) and not isinstance(v, property)}
-    return {name: value() if callable(value) else value for name, value in found.items()}
+    with in_app_context(backfill):
+        return {name: value() if callable(value) else value for name, value in found.items()}
 
 
 def check_class(cls: type[Backfill]) -> None:
@@ -187,7 +239,9 @@ def check_class(cls: type[Backfill]) -> None:
         if lazy or inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
             raise InvalidBackfill(f"{name}.{hook} would never run. Make it a plain `def` without `yield`.")
     address = next((hook for hook in ("tenant_url", "tenant_schema") if overrides(cls, hook)), None)
+    misfit = application_problem(cls.session_factory, cls.app_context)
     for broken, problem in (
+        (misfit, misfit),
         (
             address and not overrides(cls, "tenants"),
             f"has `{address}` but no `tenants`, so it would change the main database. Add `tenants`",

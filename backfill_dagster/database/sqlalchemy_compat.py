@@ -4,12 +4,13 @@ Most would fail in silence if they moved, so importing this module checks that e
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import orm
+from sqlalchemy.event.attr import _ListenerCollection
 from sqlalchemy.sql import compiler, elements
 
 State = orm.InstanceState[Any]
@@ -19,6 +20,11 @@ AUTOFLUSHES_CORE_STATEMENTS = not sa.__version__.startswith("2.0.")
 READING_MODULES = ("sqlalchemy.engine.result", "sqlalchemy.sql.sqltypes", "sqlalchemy.engine._")
 # SQLAlchemy keeps its own values under these in an object's `__dict__`.
 OWN_ATTRIBUTE_PREFIXES = ("_sa_", "_AssociationProxy_")
+SESSION_ATTRIBUTES = frozenset(
+    [*vars(orm.Session()), "dispatch", "info", "execution_options", "_trans_context_manager"]
+)
+# A session that is constructed again keeps its objects and its listeners through these.
+LASTING_SESSION_ATTRIBUTES = ("identity_map", "hash_key", "dispatch")
 
 # Statements
 
@@ -42,6 +48,10 @@ def has_having(select: sa.Select[Any]) -> bool:
 
 def has_distinct_on(select: sa.Select[Any]) -> bool:
     return bool(select._distinct_on) or getattr(select, "_pre_columns_clause", None) is not None
+
+
+def options_of(statement: Any) -> tuple[Any, ...]:
+    return tuple(statement._with_options)
 
 
 def has_options(statement: Any) -> bool:
@@ -136,6 +146,57 @@ def listeners(target: orm.Session | orm.Mapper[Any], *events: str) -> int:
     return sum(len(getattr(target.dispatch, event)) for event in events)
 
 
+def listener_counts(session: orm.Session) -> dict[str, int]:
+    dispatch: Any = session.dispatch
+    return {event: len(getattr(dispatch, event)) for event in dispatch._event_names}
+
+
+commit_listeners: Callable[[orm.Session], Collection[Callable[..., Any]]] = attrgetter(
+    "dispatch.after_commit"
+)
+
+
+def own_commit_listeners(session: orm.Session) -> list[Callable[..., Any]]:
+    """Those on the session itself, and not on its class."""
+    return list(session.dispatch.after_commit.listeners)
+
+
+class _SilencedListeners(_ListenerCollection[Any]):
+    __slots__ = ("still_called",)
+    still_called: Callable[[Any], bool]
+
+    def __call__(self, *args: Any, **options: Any) -> None:
+        for listener in list(filter(self.still_called, self)):
+            listener(*args, **options)
+
+
+def silence_commit_listeners(
+    session: orm.Session, unless: Callable[[Any], bool], own: Iterable[Callable[..., Any]] | None = None
+) -> None:
+    """Keep SQLAlchemy from calling `after_commit` listeners. `own` replaces those on the session itself."""
+    dispatch: Any = session.dispatch
+    silenced = _SilencedListeners(dispatch.after_commit.parent, type(session))
+    silenced.listeners.extend(own_commit_listeners(session) if own is None else own)
+    silenced.still_called, dispatch.after_commit = unless, silenced
+
+
+def fire_before_commit(session: orm.Session) -> None:
+    session.dispatch.before_commit(session)
+
+
+def fire_rollback(session: orm.Session, transaction: orm.SessionTransaction | None) -> None:
+    session.dispatch.after_rollback(session)
+    if transaction:
+        session.dispatch.after_soft_rollback(session, transaction)
+
+
+def show_as_committed(session: orm.Session, objects: Iterable[Any]) -> None:
+    """As in `after_commit`, the session lists its objects and can send no SQL."""
+    session.identity_map = listed = type(session.identity_map)()
+    listed._dict = {state.key: state for state in map(orm.attributes.instance_state, objects) if state.key}
+    session.autobegin = False
+
+
 def fire(event: str, state: State, connection: sa.Connection) -> None:
     """Call the listeners of a mapper event, as a flush does."""
     getattr(state.mapper.dispatch, event)(state.mapper, connection, state)
@@ -189,7 +250,9 @@ def _check() -> None:
         (orm.InstanceState(Mapped.__new__(Mapped), mapper.class_manager), "committed_state callables"),
         (orm.InstanceState, "load_options _instance_dict _strong_obj"),
         (session, "_identity_lookup _expunge_states dispatch.before_flush"),
-        (session.identity_map, "_modified _fast_discard"),
+        (session, "hash_key dispatch._event_names dispatch.after_commit.parent"),
+        (session, "dispatch.after_commit.listeners"),
+        (session.identity_map, "_modified _fast_discard _dict"),
         (
             orm.Load(mapper).defer(mapper.class_manager["id"]).context[0],
             "_extra_criteria local_opts strategy path",

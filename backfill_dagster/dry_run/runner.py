@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from backfill_dagster.backfill import EffectBackfill, overrides
+from backfill_dagster.backfill import EffectBackfill, in_app_context, overrides
 from backfill_dagster.database import faults, keys
 from backfill_dagster.database.dialects.base import Fault, Limits
 from backfill_dagster.database.reading.windows import Window
@@ -77,7 +77,7 @@ class DryRunner:
 
     @contextmanager
     def transaction(self) -> Iterator[tuple[RollbackOnlyTransaction, StatementGuard]]:
-        with self._rollback_only(self.limits) as transaction:
+        with in_app_context(self.backfill), self._rollback_only(self.limits) as transaction:
             if self._repeats_before_run:
                 with self.side_effects.guard("repeat"):
                     self._call_hook(transaction, "before_run")
@@ -123,7 +123,7 @@ class DryRunner:
         """A savepoint stands in for the transaction that would settle the call."""
         savepoint = guard.connection.begin_nested()
         try:
-            with call_session(guard) as session:
+            with call_session(self.backfill, guard) as session:
                 self.backfill.session = session
                 group.load(session)
                 group.perform(session, lambda _: None, lambda: True)
@@ -227,5 +227,6 @@ class DryRunner:
         self._free_until = time.monotonic() + gap_for(HOLD_SECONDS)
 
     def tell_of_failure(self, key: str, error: BaseException) -> None:
-        with suppress(Exception):  # An error in this hook never fails a run.
+        # An error in this hook never fails a run.
+        with suppress(Exception), in_app_context(self.backfill):
             self.backfill.on_row_failed(key, error)

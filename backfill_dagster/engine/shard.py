@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
-from backfill_dagster.backfill import Backfill, overrides
+from backfill_dagster.backfill import Backfill, in_app_context, overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import BatchTimeout
@@ -94,7 +94,8 @@ def attempt(
         if held is None:
             return None
         try:
-            stop = body(held)
+            with in_app_context(backfill):
+                stop = body(held)
         except LeaseLost:
             raise
         except (Exception, BatchTimeout) as error:
@@ -266,5 +267,5 @@ def _is_hopeless(held: HeldShard, error: BaseException) -> bool:
 
 
 def _call_on_failure(launch: Launch, backfill: Backfill, error: BaseException) -> None:
-    with launch.target.log_errors("`on_failure`"):
+    with launch.target.log_errors("`on_failure`"), in_app_context(backfill):
         backfill.on_failure(error)

@@ -1,21 +1,27 @@
 """A target is a backfill, for one tenant, in that tenant's database. Its hooks are called from here."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from backfill_dagster.backfill import Backfill, check_class, overrides
+from backfill_dagster.backfill import Backfill, check_class, in_app_context, overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases
 from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.database.reading.collection import Collection
-from backfill_dagster.database.writing.session import BatchSession, batch_session, run_hook
+from backfill_dagster.database.writing.commit_listeners import telling_listeners
+from backfill_dagster.database.writing.session import (
+    BatchSession,
+    as_the_session_reads,
+    batch_session,
+    run_hook,
+)
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.errors import InvalidBackfill, InvalidInput, Refused
 from backfill_dagster.events import Event, Subscriber
@@ -42,6 +48,8 @@ class Deployment:
     production: bool = False
     state_schema: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    session_factory: Any = None  # These two serve the backfills that have none of their own.
+    app_context: Callable[[], Any] | None = None
     lag_monitor: LagSource | None = None
     health_checks: Sequence[HealthCheck] = ()
     subscribers: Sequence[Subscriber] = ()
@@ -95,7 +103,10 @@ class Target:
         if self.tenant is None:
             return self.deployment.url, None
         backfill = self.instance()
-        with refusing_errors(self.deployment.database, f"Locating {self.scope}", self.secrets):
+        with (
+            refusing_errors(self.deployment.database, f"Locating {self.scope}", self.secrets),
+            in_app_context(backfill),
+        ):
             return backfill.tenant_url() or self.deployment.url, backfill.tenant_schema()
 
     def instance(self, params: Mapping[str, Any] | None = None, *, need_secrets: bool = True) -> Backfill:
@@ -103,6 +114,10 @@ class Target:
         if params is not None:
             backfill.params = load(self.cls.Params, params, need_secrets=need_secrets)
             self.secrets += [text for text in secret_values(backfill.params) if text not in self.secrets]
+        if not overrides(backfill, "session_factory"):
+            backfill.session_factory = self.deployment.session_factory
+        if self.deployment.app_context and not overrides(backfill, "app_context"):
+            vars(backfill)["app_context"] = self.deployment.app_context
         backfill.tenant = self.tenant
         backfill.resources = _Resources(self.deployment.resources)
         backfill.log = ScrubbedLog(self.deployment.log, self.secrets)  # type: ignore[assignment]
@@ -114,7 +129,8 @@ class Target:
     @contextmanager
     def transaction(self, limits: Limits = STATE_LIMITS) -> Iterator[StateTransaction]:
         """Change the target's state. Subscribers hear the recorded events after the commit."""
-        with self.store.writing(self.scope, limits) as state:
+        with ExitStack() as afterwards, self.store.writing(self.scope, limits) as state:
+            afterwards.enter_context(telling_listeners(state.connection, self.log_errors))
             yield state
         for event in state.recorded:
             self.announce(event)
@@ -142,7 +158,7 @@ def session_on(
     guard.allow_ddl = ddl
     if database.dialect.rolled_back_unseen(connection):
         connection.exec_driver_sql("BEGIN")  # Without this, SQLite would commit a hook's write at once.
-    with batch_session(guard) as session:
+    with batch_session(backfill, guard) as session:
         backfill.session = session
         yield session
 
@@ -167,7 +183,7 @@ def read_collection(target: Target, backfill: Backfill) -> Collection:
         database.reading() as connection,
         session_on(backfill, database, connection) as session,
     ):
-        select = run_hook(session, backfill.collection)
+        select = as_the_session_reads(session, run_hook(session, backfill.collection))
         collection = Collection(connection, database.dialect, select, backfill.key)
         collection.check_statement(connection)
         return collection

@@ -15,4 +15,6 @@ def engine_for(url, **options):
     url = sa.make_url(url)
     connect_args = CONNECT_ARGS.get(url.get_backend_name(), {}) | options.pop("connect_args", {})
     url = url.set(drivername=DRIVERS.get(url.drivername, url.drivername))
+    # Tests let it act from inside a handler, to have the application write at just that moment.
+    options.setdefault("execution_options", {"outside_batch": True})
     return sa.create_engine(url, connect_args=connect_args, **options)

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.orm.util import LoaderCriteriaOption
 
 from backfill_dagster.database import faults
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.connect import Database
 from backfill_dagster.database.dialects.base import Fault, Limits
 from backfill_dagster.database.keys import KeyValue
@@ -70,7 +72,13 @@ def unmatched_ids(
 
 def _count_of(collection: Collection, bounds: sa.ColumnElement[bool]) -> sa.Select[Any]:
     rows = collection.only(collection.select.where(bounds), collection.identity.columns)
-    return sa.select(sa.func.count()).select_from((rows.distinct() if collection.joined else rows).subquery())
+    counted = sa.select(sa.func.count()).select_from(
+        (rows.distinct() if collection.joined else rows).subquery()
+    )
+    # Options count only on the outermost statement.
+    return counted.options(
+        *(o for o in compat.options_of(collection.select) if isinstance(o, LoaderCriteriaOption))
+    )
 
 
 def _within(database: Database, seconds: float, select: sa.Select[Any]) -> KeyValue | None:

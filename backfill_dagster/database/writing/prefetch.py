@@ -31,7 +31,6 @@ class Prefetcher:
         self._session, self._collection, self._on_reorder = session, collection, on_reorder
         self._objects: list[Any] = []
         self._served: dict[Link, int] = {}  # The objects before this position have the relationship.
-        self._enabled = not session.has_other_listeners("do_orm_execute")  # They may add to a lazy load.
         self.room, self.held = most_bytes, 0
         self.unprotected: list[tuple[Any, str, list[Any]]] = []
         self.busy = self.loading_for_window = False
@@ -87,7 +86,7 @@ class Prefetcher:
 
     def load(self, link: Link, asker: compat.State, rows_left: list[Any]) -> set[str]:
         """Load it for the others that lack it. Returns the walked table's columns that this relied on."""
-        if not self._enabled or compat.was_loaded_with_options(asker) or not _can_be_joined(link):
+        if compat.was_loaded_with_options(asker) or not _can_be_joined(link):
             return set()
         for_window = asker.obj() is rows_left[0]
         candidates = rows_left if for_window else self._objects[self._served.get(link, 0) :]

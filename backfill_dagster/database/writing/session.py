@@ -1,15 +1,19 @@
 """The `self.session` of a backfill."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.orm.attributes import instance_state
 
+from backfill_dagster.backfill import Backfill, in_app_context
 from backfill_dagster.database import sqlalchemy_compat as compat
+from backfill_dagster.database.faults import Interruption
+from backfill_dagster.database.writing import commit_listeners, second_session
+from backfill_dagster.database.writing.application import SessionRecipe, handing_out
 from backfill_dagster.database.writing.in_place import InPlaceChangeTracker
 from backfill_dagster.database.writing.other_rows import OtherRows, comparable_values
 from backfill_dagster.database.writing.statement_guard import StatementGuard
@@ -17,15 +21,35 @@ from backfill_dagster.database.writing.values import check_object
 
 # With more objects than this, looking for changes in place before every query would take quadratic time.
 MOST_TRACKED_PER_QUERY = 100
-_OWN_LISTENERS = {"do_orm_execute", "before_flush", "before_commit"}
+_OWN_LISTENERS = {
+    *("do_orm_execute", "loaded_as_persistent", "pending_to_persistent"),
+    *("before_flush", "before_commit", "after_soft_rollback", *second_session.SESSION_EVENTS),
+}
 
 
 class BatchSession(compat.Session):
-    """A session inside a transaction that is not its own to end."""
+    """A session inside a transaction that is not its own to end.
 
-    def __init__(self, guard: StatementGuard, other_rows: OtherRows | None) -> None:
-        super().__init__(guard.connection, join_transaction_mode="rollback_only", expire_on_commit=False)
-        self.guard, self.other_rows = guard, other_rows
+    The application's class may derive from it, and keeps its own constructor. So make one with `open`.
+    """
+
+    backfill: Backfill
+
+    @classmethod
+    def open(cls, backfill: Backfill, guard: StatementGuard, other_rows: OtherRows | None = None) -> Self:
+        recipe = SessionRecipe(backfill.session_factory, guard.connection)
+        session = object.__new__(recipe.session_class(cls))
+        session.backfill = backfill
+        session._set_up(recipe, guard, other_rows)
+        session._lasting = {*vars(session), "_lasting", *compat.LASTING_SESSION_ATTRIBUTES}
+        recipe.initialize(session)
+        compat.silence_commit_listeners(session, commit_listeners.is_bookkeeping)
+        session._autoflushes, session._constructed = session.autoflush, session._application_state()
+        session._keep_application_state()
+        return session
+
+    def _set_up(self, recipe: SessionRecipe, guard: StatementGuard, other_rows: OtherRows | None) -> None:
+        self.recipe, self.guard, self.other_rows = recipe, guard, other_rows
         self.in_place = InPlaceChangeTracker(guard.connection.dialect)
         self.own: set[compat.State] = set()  # The batch's rows, and objects that it has inserted.
         self.locked: set[compat.State] = set()  # Other objects that are current and locked.
@@ -36,9 +60,23 @@ class BatchSession(compat.Session):
         self.kept_info: dict[Any, Any] = {}
         self.on_load: Callable[[object], None] | None = None
         self.gave_connection = self._loading_locked = False
+        self.on_lookup = None
+        self.is_customized = self._autoflushes = False
+        self._lasting: set[str] = set()  # The attributes that are not made anew for each row.
+        # These are parts of `_application_state`.
+        self._constructed: dict[tuple[bool, Any], Any] = {}
+        self._from_hook: dict[tuple[bool, Any], Any] = {}
+        self._gathered: set[tuple[bool, Any]] = set()  # By listeners, for a commit of their own.
+        self._kept_listeners: list[Any] = []
 
     def commit(self) -> None:
-        raise self.guard.refuse("`session.commit()`")
+        """The application's models may save themselves. What they save commits with the batch."""
+        if not self.recipe.given:
+            raise self.guard.refuse("`session.commit()`, without a `session_factory`")
+        self.in_place.flag_all()
+        if "flush" in vars(self):  # The fast lane has to hear of this even if nothing has changed.
+            self.flush()
+        self._commit()
 
     def rollback(self) -> None:
         raise self.guard.refuse("`session.rollback()`")
@@ -50,10 +88,13 @@ class BatchSession(compat.Session):
         if len(self.in_place) <= MOST_TRACKED_PER_QUERY:
             self.in_place.flag_all()
         before, self.flushing = self.flushing, True
+        known = self._application_state() if self.is_customized else None
         try:
             super().flush()
         finally:
             self.flushing = before
+        if known is not None:
+            self._gathered |= self._application_state().keys() - known.keys()
 
     def begin(self, nested: bool = False) -> orm.SessionTransaction:
         self.in_place.flag_all()
@@ -65,24 +106,76 @@ class BatchSession(compat.Session):
 
     def get_bind(self, *args: Any, **options: Any) -> Any:
         self.gave_connection |= not (args or options)  # SQLAlchemy's own calls say what they are for.
-        return super().get_bind(*args, **options)
+        return options.get("bind") or self.recipe.bind_for(self, *args, **options)
 
     def write_pending(self) -> None:
-        """Do all that a commit does, short of ending the batch's transaction."""
+        """Do all that a commit does, short of ending the batch's transaction and telling of that."""
+        if self.recipe.unknown_class:
+            self.commit()
+        else:
+            self._commit()
+
+    def _commit(self) -> None:
+        if self.is_customized:
+            self.in_place.flag_all()
+        if not commit_listeners.awaits_commit(self):
+            self._end_work()
+            return
+        objects, transaction = [*self], self.get_transaction()
+        self._end_work()
+        commit_listeners.hold(self.guard.connection, self, objects, transaction)
+
+    def _end_work(self) -> None:
         super().commit()
+
+    def tell_of_failure(self) -> None:
+        """Listeners have to drop what they have gathered, as they would at a rollback."""
+        if self.is_customized:
+            while nested := self.get_nested_transaction():
+                nested.close()
+            compat.fire_rollback(self, self.get_transaction())
 
     def keep_objects(self) -> None:
         self.in_place.forget()
         self.kept = {instance_state(instance): instance for instance in self.identity_map.values()}
-        self.kept_info = dict(self.info)
+        self._keep_application_state()
         self.expire_all()  # They were read without a lock.
+
+    def _application_state(self) -> dict[tuple[bool, Any], Any]:
+        """The entries of `info` under True, and under False the attributes that the application has added."""
+        added = vars(self).keys() - self._lasting - compat.SESSION_ATTRIBUTES
+        return {(True, k): v for k, v in self.info.items()} | {(False, k): vars(self)[k] for k in added}
+
+    def _keep_application_state(self) -> None:
+        self.kept_info, self._kept_listeners = dict(self.info), compat.own_commit_listeners(self)
+        self.is_customized = self.objection() is not None
+        self._from_hook = {
+            key: value
+            for key, value in self._application_state().items()
+            if key not in self._gathered
+            and not (key in self._constructed and self._constructed[key] is value)
+        }
 
     def empty(self) -> None:
         """Become a new session, but for what `before_batch` put there."""
         self.discard(self.kept)
-        self.autoflush = True
-        if self.info or self.kept_info:
+        self.autoflush = self._autoflushes
+        if self.is_customized or compat.commit_listeners(self):
+            self._construct_again()
+        elif self.info or self.kept_info:
             self.info = dict(self.kept_info)
+
+    def _construct_again(self) -> None:
+        """The state so far stays whole, for listeners that await the commit."""
+        lasting = {name: vars(self)[name] for name in self._lasting}
+        self.__dict__ = {
+            name: v for name, v in lasting.items() if name not in compat.LASTING_SESSION_ATTRIBUTES
+        }
+        self.recipe.initialize(self)
+        vars(self).update(lasting)
+        compat.silence_commit_listeners(self, commit_listeners.is_bookkeeping, self._kept_listeners)
+        for (in_info, name), value in self._from_hook.items():
+            (self.info if in_info else vars(self))[name] = value
 
     def discard(self, kept: Container[compat.State] = ()) -> None:
         self.in_place.forget()
@@ -104,13 +197,12 @@ class BatchSession(compat.Session):
         if self.other_rows:
             self.other_rows.detached.watch(states)
 
-    def has_flush_listeners(self) -> bool:
-        return self.has_other_listeners(
-            "before_flush", "after_flush", "after_flush_postexec", "before_commit"
-        )
-
-    def has_other_listeners(self, *events: str) -> bool:
-        return compat.listeners(self, *events) > len(_OWN_LISTENERS.intersection(events))
+    def objection(self, besides: Container[str] = ()) -> str | None:
+        """What the application adds that is not known to be safe. `besides` has a listener more of ours."""
+        for event, count in compat.listener_counts(self).items():
+            if count > (event in _OWN_LISTENERS) + (event in besides):
+                return f"the session has listeners on `{event}`"
+        return self.recipe.objection
 
     def execute(self, *args: Any, **options: Any) -> Any:
         try:
@@ -180,7 +272,10 @@ def _check_changes(session: BatchSession, *_: object) -> None:
             check_object(collection, state)
     if session.other_rows:
         with session.guard.watch(on=False):
-            session.other_rows.check(session, [*changed, *map(instance_state, session.deleted)])
+            written = [*changed, *map(instance_state, session.deleted)]
+            if session.recipe.other_databases:
+                written = [s for s in written if session.get_bind(s.mapper) is session.guard.connection]
+            session.other_rows.check(session, written)
     session.in_place.before_change.clear()
 
 
@@ -192,19 +287,44 @@ def _row_attributes(mapper: orm.Mapper[Any]) -> set[str]:
 
 
 @contextmanager
-def batch_session(guard: StatementGuard, other_rows: OtherRows | None = None) -> Iterator[BatchSession]:
-    session = BatchSession(guard, other_rows)
+def batch_session(
+    backfill: Backfill, guard: StatementGuard, other_rows: OtherRows | None = None
+) -> Iterator[BatchSession]:
+    with in_app_context(backfill):
+        session = BatchSession.open(backfill, guard, other_rows)
+        try:
+            with handing_out(backfill.session_factory, session):
+                yield session
+        finally:
+            guard.on_statement = None
+            with guard.watch(on=False):
+                session.discard()
+
+
+def as_the_session_reads(session: BatchSession, select: Any) -> Any:
+    """The statement with what listeners add to it, such as a filter that hides deleted rows."""
+    if not (session.is_customized and isinstance(select, sa.Select)):
+        return select
+
+    def stop(execution: orm.ORMExecuteState) -> None:
+        if not (execution.is_column_load or execution.is_relationship_load) and execution.is_select:
+            seen.append(execution.statement)
+            raise Interruption
+
+    seen: list[Any] = []
+    sa.event.listen(session, "do_orm_execute", stop)  # It is the last to be called.
     try:
-        yield session
+        with suppress(Interruption):
+            session.execute(select)
     finally:
-        guard.on_statement = None
-        with guard.watch(on=False):
-            session.discard()
+        sa.event.remove(session, "do_orm_execute", stop)
+    return seen[0] if seen else select
 
 
 def run_hook(session: BatchSession, hook: Callable[[], Any]) -> Any:
     """Call user code, and write what it leaves pending."""
     guard = session.guard
+    savepoint = guard.connection.get_nested_transaction()
     with guard.watch():
         try:
             result = hook()
@@ -214,5 +334,8 @@ def run_hook(session: BatchSession, hook: Callable[[], Any]) -> Any:
                 session.other_rows.refuse_detached_changes()
         except Exception:
             guard.raise_if_not_the_rows_fault()
+            session.tell_of_failure()
+            guard.end_savepoints_after(savepoint, keep=False)
             raise
+        guard.end_savepoints_after(savepoint, keep=True)
     return result

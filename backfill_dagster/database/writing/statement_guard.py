@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Dialect, Fault
 from backfill_dagster.database.statements import Statement, statement
+from backfill_dagster.database.writing import commit_listeners
 from backfill_dagster.errors import InvalidBackfill
 
 if TYPE_CHECKING:
@@ -95,6 +96,14 @@ class StatementGuard:
         if self._lost_transaction():
             raise self.refuse("a rollback")
 
+    def end_savepoints_after(self, savepoint: sa.NestedTransaction | None, *, keep: bool) -> None:
+        """A session that a listener makes on the connection leaves one open, for the commit to end."""
+        while savepoint and (latest := self.connection.get_nested_transaction()) and savepoint.is_active:
+            if latest is savepoint:
+                return
+            with self.watch(on=False):
+                latest.commit() if keep else latest.rollback()
+
     def _lost_transaction(self) -> bool:
         return self._rolled_back or (self.in_transaction and self.dialect.rolled_back_unseen(self.connection))
 
@@ -139,3 +148,4 @@ class StatementGuard:
 
     def _before_rollback(self, _connection: object) -> None:
         self._rolled_back = self.watching
+        commit_listeners.rolled_back(self.connection)

@@ -18,7 +18,6 @@ from backfill_dagster.database.keys import Key, KeyValue, Raw, raw
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.writing.other_rows import as_loaded, differ
 from backfill_dagster.database.writing.session import BatchSession
-from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.values import is_expression
 
 Reader = Callable[[Any, dict[str, Any]], dict[KeyValue, Any]]
@@ -159,8 +158,8 @@ class UnlockedSession(BatchSession):
     columns are found before it and compared after it, when raising still rolls it back.
     """
 
-    def __init__(self, guard: StatementGuard) -> None:
-        super().__init__(guard, None)
+    def _set_up(self, *given: Any) -> None:
+        super()._set_up(*given)
         self.before_flush: Callable[[], dict[compat.State, set[Any]]] = dict  # Locks the walked rows.
         self.on_connection: Callable[[], None] | None = None  # The guard cannot see a raw cursor.
         self.stale: dict[compat.State, set[Any]] = {}
@@ -170,6 +169,11 @@ class UnlockedSession(BatchSession):
         if transaction := self.get_transaction():
             transaction.close()
         self.begin()
+
+    def _end_work(self) -> None:
+        """The session may have begun the connection's transaction, so SQLAlchemy's own way would commit."""
+        compat.fire_before_commit(self)
+        self.flush()
 
     def connection(self, *args: Any, **options: Any) -> sa.Connection:
         if self.on_connection:

@@ -10,12 +10,14 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from sqlalchemy.orm.attributes import instance_state
 
-from backfill_dagster.backfill import EffectBackfill, overrides, session_of_call
+from backfill_dagster.backfill import Backfill, EffectBackfill, overrides, session_of_call
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.statements import Statement
+from backfill_dagster.database.writing import commit_listeners
+from backfill_dagster.database.writing.application import handing_out
 from backfill_dagster.database.writing.bulk_update import Writer
 from backfill_dagster.database.writing.changes import RowCaller
 from backfill_dagster.database.writing.in_place import fingerprint, is_mutable
@@ -217,7 +219,11 @@ class Group:
         finally:
             self.seconds += time.monotonic() - started
         self.stage = "saving"
-        if (
+        if self._session.is_customized or commit_listeners.awaits_commit(self._session):
+            self._session.write_pending()
+            if commit_listeners.any_held(guard.connection):
+                self._begin(write=True)  # The commit that they await is then this call's own.
+        elif (
             self._tools.collection.selects_objects
             or self._looked_up
             or self.in_transaction
@@ -328,9 +334,15 @@ class Group:
 
 
 @contextmanager
-def call_session(guard: StatementGuard, session: UnlockedSession | None = None) -> Iterator[UnlockedSession]:
-    session = session or UnlockedSession(guard)
+def call_session(
+    backfill: Backfill, guard: StatementGuard, session: UnlockedSession | None = None
+) -> Iterator[UnlockedSession]:
+    session = session or UnlockedSession.open(backfill, guard)
     try:
-        yield session
+        with handing_out(backfill.session_factory, session):
+            yield session
+    except Exception:
+        session.tell_of_failure()
+        raise
     finally:
         session.discard()

@@ -8,6 +8,7 @@ from backfill_dagster.backfill import EffectBackfill, overrides
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.database.writing import commit_listeners
 from backfill_dagster.database.writing.session import batch_session
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.unlocked_row import ByIdentity
@@ -57,6 +58,7 @@ class EffectHandler(Handler):
             savepoint = guard.connection.begin_nested()
             self._run_hook(guard, "before_batch")
             savepoint.rollback()
+            commit_listeners.rolled_back(guard.connection)
             waiting = set(keys_in(guard.connection, window))
             handled = Handled(Outcome(unreached=waiting), whole=not waiting)
         else:
@@ -67,7 +69,7 @@ class EffectHandler(Handler):
         return handled
 
     def _run_hook(self, guard: StatementGuard, name: str) -> None:
-        with batch_session(guard) as session:
+        with batch_session(self._backfill, guard) as session:
             self._hook(session, name)
 
 

@@ -8,6 +8,7 @@ from backfill_dagster.backfill import Backfill, BatchBackfill, RowBackfill, over
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.writing.other_rows import OtherRows
+from backfill_dagster.database.writing.second_session import refusing_second_sessions
 from backfill_dagster.database.writing.session import BatchSession, batch_session, run_hook
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.batches.outcome import Outcome
@@ -77,11 +78,12 @@ class LockingHandler(Handler):
         return self._work if isinstance(self._work, RowHandler) else None
 
     def run(self, guard: StatementGuard, window: Window, seconds: float) -> Handled:
-        with batch_session(guard, self._other_rows) as session:
+        with batch_session(self._backfill, guard, self._other_rows) as session:
             self._other_rows.begin_batch(guard.connection)
             try:
                 self._hook(session, "before_batch")
-                outcome = self._work.handle(session, window, seconds)
+                with refusing_second_sessions(guard, self._collection.table.name):
+                    outcome = self._work.handle(session, window, seconds)
                 self._hook(session, "after_batch")
             except Exception:
                 if guard.interruption:

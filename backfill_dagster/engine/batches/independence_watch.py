@@ -47,8 +47,8 @@ class IndependenceWatch:
         session, guard = self._session, self._session.guard
         if self._rules.objection:
             raise NotIndependent(self._rules.objection)
-        if session.has_flush_listeners():
-            raise NotIndependent("the session has listeners on its flushes")
+        if objection := session.objection():
+            raise NotIndependent(objection)
         for state in session.kept:
             self._refuse_walked(state.mapper, "`before_batch` holds")
         listeners: dict[str, Any] = {
@@ -146,6 +146,8 @@ class IndependenceWatch:
     def _check_window(self) -> None:
         """What cannot be seen as it happens is checked once, before anything is written."""
         session, rules, collection = self._session, self._rules, self._collection
+        if objection := session.objection():  # The handler may have added a listener.
+            raise NotIndependent(objection)
         session.in_place.flag_all()
         columns = {name: collection.columns[name].name for name in self.assigned & collection.columns.keys()}
         reaches_out = self._handler_reads or self._tables_added_to or collection.reads_others

@@ -19,6 +19,7 @@ from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.statements import Statement
+from backfill_dagster.database.writing import commit_listeners
 from backfill_dagster.database.writing.bulk_update import Writer
 from backfill_dagster.database.writing.changes import RowCaller
 from backfill_dagster.database.writing.session import BatchSession, run_hook
@@ -143,6 +144,8 @@ class PlainLane:
                 self._handle(identity, row)
         except Exception as error:
             self._guard.raise_unless_row_fault(error)
+            if commit_listeners.any_held(self._connection):
+                raise WindowFailed(error) from None  # Listeners cannot be told of a partial rollback.
             self._errors[identity] = error
             self._roll_back(error)
             return False

@@ -15,6 +15,7 @@ from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.statements import Statement
+from backfill_dagster.database.writing import commit_listeners
 from backfill_dagster.database.writing.bulk_update import Writer
 from backfill_dagster.database.writing.changes import RowCaller
 from backfill_dagster.database.writing.session import BatchSession, run_hook
@@ -40,9 +41,7 @@ class Shortcut:
         session, guard = self._session, self._guard
         if not self._rules.may_read_ahead(self._connection):
             raise NotIndependent("the window cannot be read ahead")
-        if session.has_flush_listeners() or any(
-            self._collection.table in s.mapper.tables for s in session.kept
-        ):
+        if session.objection() or any(self._collection.table in s.mapper.tables for s in session.kept):
             raise NotIndependent("a listener or `before_batch` has its own view of the rows")
         outcome = Outcome(load=fit_in_memory(self._connection, self._window))
         savepoint = self._connection.begin_nested()
@@ -54,6 +53,7 @@ class Shortcut:
             if not isinstance(found, NotIndependent):
                 guard.raise_unless_row_fault(error)
             guard.interruption = guard.on_statement = None
+            commit_listeners.rolled_back(self._connection)
             roll_back(session, savepoint, error)
             raise NotIndependent(found.reason if isinstance(found, NotIndependent) else None) from None
         finally:
@@ -77,6 +77,8 @@ class Shortcut:
             if session.gave_connection or not savepoint.is_active:
                 raise NotIndependent("the handler takes the session's connection")
             outcome.processed += 1
+        if commit_listeners.any_held(self._connection) or session.objection(besides=["before_flush"]):
+            raise NotIndependent("the handler adds a listener")
         session.empty()
         end_early(self._connection, self._window, outcome, list(rows), outcome.processed)
         assigned = {collection.column(name).name.lower() for name in set().union(*self._writes.values())}

@@ -11,8 +11,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from backfill_dagster.backfill import in_app_context
 from backfill_dagster.database.connect import roll_back
 from backfill_dagster.database.faults import BatchTimeout
+from backfill_dagster.database.writing import commit_listeners
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.unlocked_row import UnlockedSession
 from backfill_dagster.engine.batches.call_rate import CallRate, Turn
@@ -40,13 +42,18 @@ class Slot:
         fresh = time.monotonic() - loaded_at < GROUP_SECONDS
         try:
             self._guard.reset(in_transaction=False)
-            with call_session(self._guard, ahead if fresh else None) as session:
+            with (
+                commit_listeners.telling_listeners(connection, self._worker.target.log_errors),
+                call_session(self._worker.backfill, self._guard, ahead if fresh else None) as session,
+            ):
                 if session is not ahead:
                     retry_transient(self._database, partial(self._load, session, group))
                 with self._calling(session):
                     group.perform(session, self._begin, self._before_call)
                 if group.in_transaction:
                     self._confirm(group, claims)
+                if not any(effect.settled for effect in group.current):
+                    commit_listeners.rolled_back(connection)
         except (Exception, BatchTimeout) as error:
             group.fail(error)
         finally:
@@ -56,7 +63,7 @@ class Slot:
 
     def load_ahead(self, group: Group) -> None:
         """Load the rows in the transaction that claims them, which saves one of their own."""
-        group.load(session := UnlockedSession(self._guard), all_or_none=True)
+        group.load(session := UnlockedSession.open(self._worker.backfill, self._guard), all_or_none=True)
         session.leave_transaction()
         group.loaded_ahead = session, time.monotonic()
 
@@ -176,7 +183,8 @@ class ThreadSlot(Slot):
         try:
             while work := self._work.get():
                 try:
-                    self.run(*work)
+                    with in_app_context(self._worker.backfill):
+                        self.run(*work)
                 except BaseException as error:  # Such as SystemExit, which would end only this thread.
                     self.group.fail(error)
                     self.crash = error

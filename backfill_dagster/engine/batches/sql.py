@@ -68,6 +68,13 @@ class WindowBatch:
         for among in collection.identity.among(self._pin()):
             select = collection.unfiltered.where(among).order_by(*collection.key.columns)
             rows += collection.load(self._session, select).values()
+        if self._session.is_customized and not self._outcome.changed and len(rows) < len(self._keys):
+            raise self._guard.interrupt(
+                InvalidBackfill(
+                    "A listener of the session hides rows of the batch from `batch.rows()`, though it did "
+                    "not when the run began. Put its condition into `collection`."
+                )
+            )
         if collection.selects_objects:
             self._session.own.update(map(instance_state, rows))
         return rows

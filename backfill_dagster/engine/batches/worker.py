@@ -13,6 +13,7 @@ from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.writing.commit_listeners import telling_listeners
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.batches.passes import Pass
 from backfill_dagster.engine.launch import Launch
@@ -87,9 +88,10 @@ class Worker:
     def transaction(self, limits: Limits | None = None) -> Iterator[None]:
         self.guard.reset()
         self._closed = None
-        with self.watchdog.timing(), self.database.transaction(self.connection, limits or self.limits):
-            yield
-        self.lease.sequence = self._closed or self.lease.sequence
+        with telling_listeners(self.connection, self.target.log_errors):
+            with self.watchdog.timing(), self.database.transaction(self.connection, limits or self.limits):
+                yield
+            self.lease.sequence = self._closed or self.lease.sequence
 
     @contextmanager
     def fenced(self, limits: Limits | None = None) -> Iterator[Checkpoint]:
