@@ -56,7 +56,8 @@ class SessionRecipe:
         if not self.given:
             return orm.Session.__init__(session, self.connection, **_JOINING)
         try:
-            type(session).__init__(session, **self._options | _JOINING | {"bind": self.connection})
+            options: dict[str, Any] = {**self._options, **_JOINING, "bind": self.connection}
+            type(session).__init__(session, **options)
         except TypeError as error:
             raise InvalidBackfill(
                 f"`session_factory` cannot make a session on the batch's connection: {error}. Let its class "
