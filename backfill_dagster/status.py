@@ -200,9 +200,9 @@ class Summary(pydantic.BaseModel, frozen=True):
         return self.processed + self.failed + self.skipped + self.in_doubt
 
     def progress(self) -> str:
-        rows = f"{self.handled:,} of {'~' * self.total_is_estimate}{self.total or 0:,} rows"
+        rows = f"{self.handled:,} of {'~' * self.total_is_estimate}{counted(self.total or 0, 'row')}"
         if self.pass_total:
-            rows = f"{self.pass_handled:,} of {self.pass_total:,} rows retried"
+            rows = f"{self.pass_handled:,} of {counted(self.pass_total, 'row')} retried"
         parts = [f"{rows} ({self.percent or 0:g}%)"]
         if self.rows_per_second:
             parts += [

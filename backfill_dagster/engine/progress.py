@@ -6,6 +6,7 @@ from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.engine.pacing import Pacer
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.state import failures
+from backfill_dagster.status import counted
 
 FIRST_REPORT_SECONDS, REPORT_SECONDS = 1.0, 3.0
 FIGURES = {
@@ -42,7 +43,7 @@ class Progress:
                 "failed": len(batch.failed),
                 "seconds": batch.seconds,
             }
-            target.announce(self._event(EventKind.BATCH, f"Committed {rows:,} rows.", data))
+            target.announce(self._event(EventKind.BATCH, f"Committed {counted(rows, 'row')}.", data))
 
     def report_if_due(self, *, held: bool = False) -> None:
         moment, throttle = time.monotonic(), self._pacer.sentence or self._pacer.receiver_sentence

@@ -27,6 +27,7 @@ _TAGS_MODULE = "dagster._core.storage.tags"
 _NO_COMPUTE_LOGS_MODULE = "dagster._core.storage.noop_compute_log_manager"
 
 _NEEDED = {
+    "ComponentLoadContext": ("defs_relative_module_name",),
     "AssetCheckSpec": ("get_python_identifier",),
     "DagsterInstance": (
         "add_run_tags",
@@ -132,6 +133,11 @@ def location_of_run(run: dg.DagsterRun) -> str | None:
 def may_be_preview(context: dg.SensorEvaluationContext) -> bool:
     """The UI can commit a preview's cursor without its events. A sensor's very first tick looks the same."""
     return context.code_location_origin is not None and context.last_tick_completion_time is None
+
+
+def component_module(context: dg.ComponentLoadContext) -> str:
+    """The name of the package that holds a component's `defs.yaml`."""
+    return context.defs_relative_module_name(context.path)
 
 
 def is_ephemeral(instance: dg.DagsterInstance) -> bool:

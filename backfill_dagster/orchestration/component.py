@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import dagster as dg
 
 from backfill_dagster.errors import InvalidInput
+from backfill_dagster.orchestration import compat
 from backfill_dagster.orchestration.definitions import build_definitions
 from backfill_dagster.orchestration.resources import DatabaseResource, LagMonitor
 from backfill_dagster.settings import suggest
@@ -33,17 +34,23 @@ class BackfillsComponent(dg.Component, dg.Resolvable):
     lag_monitor: dict[str, Any] | None = None
     notify: list[Any] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, str] | None = None
+    owners: list[str] | None = None
+    group_name: str | None = None
+    key_prefix: str | list[str] | None = None
+    pool: str | None = None
+    automation_condition: Annotated[Any, FROM_TEMPLATE] = None
     subscribers: Annotated[Any, FROM_TEMPLATE] = None
     health_checks: Annotated[Any, FROM_TEMPLATE] = None
     executor: Annotated[Any, FROM_TEMPLATE] = None
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
-        options = {name: _with_variables(value) for name, value in vars(self).items() if value is not None}
+        options = {name: value for name, value in vars(self).items() if value is not None}
         package, settings = options.pop("package", None), options.pop("settings")
-        options["database"] = _database(options["database"])
-        if "lag_monitor" in options:
-            options["lag_monitor"] = LagMonitor(**options["lag_monitor"])
-        backfills = importlib.import_module(package or context.defs_relative_module_name(context.path))
+        options["database"] = _database(_with_variables(self.database))
+        options["lag_monitor"] = LagMonitor(**_with_variables(self.lag_monitor or {}))
+        options["notify"] = _with_variables(self.notify or [])
+        backfills = importlib.import_module(package or compat.component_module(context))
         return build_definitions(backfills, **options, **settings)
 
 

@@ -130,7 +130,7 @@ def _results(
     """A materialization sets downstream assets off, so a run gets a second only if Dagster waits for it."""
     if summary.dry_run is not None:
         return
-    if summary.done and not selection.is_materialized(context, summary):
+    if summary.done and not selection.is_materialized(context.instance, context.assets_def.key, summary):
         yield dg.Output(None, metadata=reporting.figures(summary))
     elif summary.done and selection.is_awaited(context):
         yield dg.Output(None, metadata={"run_id": summary.run_id, "message": "Done earlier. Nothing ran."})

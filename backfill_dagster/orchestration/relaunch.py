@@ -22,7 +22,7 @@ from backfill_dagster.settings import GUARD_SETTINGS
 from backfill_dagster.spec import Action, LaunchSpec
 from backfill_dagster.state.queue import QueuedLaunch
 from backfill_dagster.state.runs import Run
-from backfill_dagster.status import Scope, Status, Stop, StopCode, Summary
+from backfill_dagster.status import Scope, Status, Stop, StopCode, Summary, counted
 
 LEASES_OF_SILENCE = 20  # before a dead worker's Dagster run, which may yet retry the step, is given up
 SILENT_SECONDS = 120  # without an event; a working step has one every few seconds
@@ -88,7 +88,9 @@ class Relauncher:
         if last and not (action is Action.RUN and request and request.launch_id == last.run_id):
             misfires = int(last.tags.get(names.MISFIRES_TAG, 0)) + 1
             if misfires >= MISFIRES:
-                reason = f"Dagster could not start it in {misfires} runs. See the log of run {last.run_id}."
+                reason = (
+                    f"Dagster could not start it in {counted(misfires, 'run')}. See the log of {last.run_id}."
+                )
                 return Stop(StopCode.ERROR, reason)
         tags = {names.PENDING_TAG: pending.key, names.MISFIRES_TAG: str(misfires)}
         try:

@@ -65,7 +65,8 @@ def _due_and_skipped(
     instance: dg.DagsterInstance, cls: type[Backfill], targets: list[Target]
 ) -> tuple[list[Target], list[str]]:
     """The targets to launch, and a reason for each of the others."""
-    under_way = instance.get_run_records(dg.RunsFilter(job_name=cls.name, statuses=WAITING))
+    ours = dg.RunsFilter(job_name=cls.name, statuses=WAITING, tags={names.NAME_TAG: cls.name})
+    under_way = instance.get_run_records(ours)
     launched = {record.dagster_run.tags.get(compat.PARTITION_TAG, "") for record in under_way}
     due, reasons = [], []
     for target, summary in zip(targets, control.statuses(targets), strict=True):

@@ -1,12 +1,14 @@
 """What a Dagster run asks of a backfill that is part of it, and what it needs back."""
 
+from datetime import timedelta
+
 import dagster as dg
 
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.orchestration import compat
 from backfill_dagster.status import Summary
 
-MATERIALIZATIONS_SEARCHED = 100
+CLOCK_SKEW = timedelta(hours=1)
 
 
 def is_asked_for(context: dg.OpExecutionContext, cls: type[Backfill], *, automated: bool) -> bool:
@@ -38,11 +40,20 @@ def is_awaited(context: dg.OpExecutionContext) -> bool:
     return compat.BACKFILL_TAG in context.run.tags or compat.has_selected_dependents(context)
 
 
-def is_materialized(context: dg.OpExecutionContext, summary: Summary) -> bool:
-    """Whether Dagster has already heard that this run is done."""
-    partitions = [summary.tenant] if summary.tenant else None
-    found = context.instance.fetch_materializations(
-        dg.AssetRecordsFilter(context.assets_def.key, asset_partitions=partitions), MATERIALIZATIONS_SEARCHED
+def is_materialized(
+    instance: dg.DagsterInstance, key: dg.AssetKey, summary: Summary, launch_id: str | None = None
+) -> bool:
+    """Whether Dagster has heard that this run is done, or from a launch that finished it among others."""
+    since = dg.AssetRecordsFilter(
+        key,
+        asset_partitions=[summary.tenant] if summary.tenant else None,
+        after_timestamp=(summary.finished_at - CLOCK_SKEW).timestamp() if summary.finished_at else None,
     )
-    named = (r.asset_materialization.metadata.get("run_id") for r in found.records if r.asset_materialization)
-    return any(run_id and run_id.value == summary.run_id for run_id in named)
+    cursor, more = None, True
+    while more:
+        records, cursor, more = instance.fetch_materializations(since, 100, cursor, ascending=True)
+        for record in records:
+            named = record.asset_materialization and record.asset_materialization.metadata.get("run_id")
+            if (named and named.value == summary.run_id) or record.run_id == launch_id:
+                return True
+    return False

@@ -27,7 +27,7 @@ from backfill_dagster.orchestration.relaunch import (
 from backfill_dagster.spec import Action
 from backfill_dagster.state.queue import QueuedLaunch
 from backfill_dagster.state.runs import Run
-from backfill_dagster.status import Scope, Status
+from backfill_dagster.status import Scope, Status, counted
 
 INTERVAL = 5
 BUDGET = 6.0  # seconds of a tick. The next one starts with the databases that this one did not reach.
@@ -93,9 +93,10 @@ class Tick:
         self._end_dead_runs({target.scope: target for group in groups for target in group})
         trouble = " ".join(list(dict.fromkeys(self._problems))[:3])
         if trouble:
-            self._context.log.warning("%s problem(s): %s", len(self._problems), trouble)
+            self._context.log.warning("%s: %s", counted(len(self._problems), "problem"), trouble)
         events = self._outbox.events
-        report = f"Reported {len(events):,} event(s) from {visited:,} of {len(groups):,} database(s)."
+        report = f"Reported {counted(len(events), 'event')} "
+        report += f"from {visited:,} of {counted(len(groups), 'database')}."
         following = start + visited if visited < len(groups) else 0
         memory = {"start": following, "silent_since": self._silent_since, "sent": self._outbox.sent}
         return dg.SensorResult(

@@ -1,6 +1,8 @@
 """The command line in a project that `dg` manages, and the `.env` file."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,29 @@ import dagster as dg
 @dg.definitions
 def defs():
     return dg.load_from_defs_folder(path_within_project=Path(__file__).parent)
+"""
+ATTRIBUTES = """
+  lag_monitor: {replica_urls: [{env: REPLICA_URL}], lag_hard: 70}
+  settings: {sleep_ms: 20}
+  tags: {env: live}
+  owners: ["team:shop"]
+  group_name: repairs
+  key_prefix: [shop, fixes]
+  pool: slow
+  automation_condition: "{{ dg.AutomationCondition.on_missing() }}"
+"""
+INSPECTION = """
+import dagster as dg
+from shop.definitions import defs
+
+defs = defs()
+dg.Definitions.validate_loadable(defs)
+[spec], catalog = defs.resolve_all_asset_specs(), defs.resources["backfill_catalog"]
+assert (spec.key.path, spec.group_name) == (["shop", "fixes", "example"], "repairs")
+assert (spec.tags["env"], spec.owners) == ("live", ["team:shop"])
+assert spec.automation_condition.get_label() == "on_missing"
+assert (catalog.defaults, catalog.lag_monitor.lag_hard) == ({"sleep_ms": 20}, 70)
+assert isinstance(catalog.lag_monitor.replica_urls[0], dg.EnvVar)
 """
 
 
@@ -46,6 +71,16 @@ def test_a_mistake_in_the_component_is_named(defs):
     said = output_of("list")
     assert "Did you mean 'production'" in said
     assert len(said) < 300, said
+
+
+def test_the_component_passes_its_attributes_on(defs):
+    cli("init")
+    with (defs / "backfills/defs.yaml").open("a") as file:
+        file.write(ATTRIBUTES)
+    done = subprocess.run(
+        [sys.executable, "-c", INSPECTION], cwd="src", capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_new_follows_the_components_package(defs):

@@ -116,6 +116,14 @@ def test_settling_the_last_row_materializes(location, table):
     assert materialized_runs(location) == [location.status().run_id]
 
 
+def test_a_verdict_given_outside_reaches_the_asset_check(locate, table):
+    table.fill(1)
+    location = locate(type("Checked", (BumpRows,), {"verify": lambda _: None}))
+    run_backfill(location.cls, location.url)
+    check = location.tick().asset_events[-1]
+    assert (check.asset_check_key, check.passed) == (dg.AssetCheckKey(dg.AssetKey("bump"), "verify"), True)
+
+
 def test_a_dagster_run_materializes_for_itself(locate, table):
     def tick(event):
         if event.kind == "completed":
