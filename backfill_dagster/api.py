@@ -7,6 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, check_class
+from backfill_dagster.database.access import Access
+from backfill_dagster.database.connect import Databases
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.engine import failed_rows
 from backfill_dagster.engine.execute import execute
@@ -21,7 +23,7 @@ from backfill_dagster.status import Summary
 
 def run_backfill(
     cls: type[Backfill],
-    url: str | sa.URL,
+    url: str | sa.URL | sa.Engine,
     *,
     params: Mapping[str, Any] | None = None,
     tenant: Any = None,
@@ -39,8 +41,10 @@ def run_backfill(
     `raise_on_error=False`. A refusal always raises. Ctrl-C or SIGTERM pauses the run after the batch in
     flight. One that comes too late for that, or during a dry run, is delivered to the caller afterwards.
     """
+    address, access = Access.to(url)
     deployment = Deployment(
-        url,
+        address,
+        databases=Databases(access),
         state_schema=state_schema,
         lag_monitor=getattr(lag_monitor, "resolved", lambda: lag_monitor)(),  # it may hold EnvVars
         health_checks=health_checks,

@@ -8,12 +8,13 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from backfill_dagster.database import json_numbers
 from backfill_dagster.database import sqlalchemy_compat as compat
+from backfill_dagster.database.access import Access
 from backfill_dagster.database.dialects.base import Dialect, Limits
 from backfill_dagster.database.dialects.mysql import MySQL
 from backfill_dagster.database.dialects.postgresql import PostgreSQL
 from backfill_dagster.database.dialects.sqlite import SQLite
+from backfill_dagster.database.dialects.url_options import for_the_driver
 from backfill_dagster.database.faults import Interruption, mark_as_ours
 from backfill_dagster.errors import InvalidInput, Refused, Unreachable
 from backfill_dagster.privacy import scrub
@@ -45,7 +46,7 @@ def dialect_for(url: str | sa.URL, schema: str | None = None) -> Dialect:
     dialect = _DIALECTS[server]
     if driver.startswith(("async", "aio")) or driver.endswith("async"):
         driver = ""  # an application's own URL often names one
-    return dialect(parsed.set(drivername=f"{server}+{driver or dialect.driver}"), schema)
+    return dialect(for_the_driver(parsed.set(drivername=f"{server}+{driver or dialect.driver}")), schema)
 
 
 def check_state_schema(dialect: Dialect, state_schema: str | None) -> None:
@@ -119,7 +120,8 @@ def roll_back(connection: sa.Connection) -> None:
 class Databases:
     """Opens databases on demand. Schemas of one database share its connections."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access | None = None) -> None:
+        self.access = access or Access()
         self._engines: dict[tuple[sa.URL, str | None], sa.Engine] = {}
         self._databases: dict[tuple[sa.Engine, str | None], Database] = {}
         self._lock = threading.Lock()
@@ -132,7 +134,7 @@ class Databases:
         key = dialect.url, None if schema else state_schema
         with self._lock:
             if key not in self._engines:
-                self._engines[key] = _create_engine(dialect, key[1])
+                self._engines[key] = _create_engine(dialect, key[1], self.access)
                 self._close_idle_connections()
             new = Database(dialect, self._engines[key], state_schema)
             return self._databases.setdefault((new.engine, dialect.schema), new)
@@ -158,21 +160,25 @@ def _is_state_table(item: Any) -> bool:
     return getattr(item, "metadata", None) is STATE_TABLES
 
 
-def _create_engine(dialect: Dialect, state_schema: str | None) -> sa.Engine:
+def _create_engine(dialect: Dialect, state_schema: str | None, access: Access) -> sa.Engine:
     try:
         engine = dialect.create_engine(
             pool_pre_ping=True,
             pool_size=3,
             max_overflow=-1,
             hide_parameters=True,
-            json_serializer=json_numbers.dumps,
-            json_deserializer=json_numbers.loads,
+            **access.json_options(dialect.url),
         )
     except (ImportError, sa.exc.NoSuchModuleError) as error:
         raise Refused(
             f"The database driver is missing ({error}). Install the `{dialect.extra}` extra, "
             f"backfill-dagster[{dialect.extra}], and use a plain {dialect.extra}:// URL."
         ) from None
+
+    def connect(driver: sa.Dialect, _record: object, positional: Any, named: dict[str, Any]) -> Any:
+        return access.connect(dialect.url, driver, positional, named)
+
+    sa.event.listen(engine, "do_connect", connect)
     sa.event.listen(engine, "handle_error", _tell_observer)
     if state_schema:
         compat.keep_in_schema(engine, _is_state_table, state_schema)

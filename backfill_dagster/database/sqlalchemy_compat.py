@@ -10,6 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import orm
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.event.attr import _ListenerCollection
 from sqlalchemy.sql import compiler, elements
 
@@ -33,6 +34,12 @@ def keep_in_schema(engine: sa.Engine, belongs: Callable[[Any], bool], schema: st
     """Qualify only some tables. `schema_translate_map` would move every table that names no schema."""
     preparer: Any = engine.dialect.identifier_preparer
     preparer.schema_for_object = lambda item: schema if belongs(item) else item.schema
+
+
+def json_functions(engine: sa.Engine) -> tuple[Any, Any]:
+    """The engine's own `json_serializer` and `json_deserializer`, each None if it has none."""
+    dialect: Any = engine.dialect
+    return dialect._json_serializer, dialect._json_deserializer
 
 
 def without_filter(select: sa.Select[Any]) -> sa.Select[Any]:
@@ -258,6 +265,7 @@ def _check() -> None:
             "_extra_criteria local_opts strategy path",
         ),
         (mapper, "dispatch.before_update"),
+        (sqlite.dialect(), "_json_serializer _json_deserializer"),
         (compiler.IdentifierPreparer, "schema_for_object"),
     ]
     registry.dispose()

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from backfill_dagster.database.access import Access
 from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases
 from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction, rollback_only_type
@@ -50,8 +51,8 @@ class _RollbackOnlyDatabase(Database):
 
 
 class _RollbackOnlyDatabases(Databases):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, access: Access) -> None:
+        super().__init__(access)
         self._rollback_only: dict[Database, Database] = {}
 
     def get(self, url: str | sa.URL, schema: str | None = None, state_schema: str | None = None) -> Database:
@@ -65,5 +66,5 @@ class _RollbackOnlyDatabases(Databases):
 @contextmanager
 def rollback_only_deployment(deployment: Deployment) -> Iterator[Deployment]:
     """The same deployment on connections of its own, which are closed afterwards."""
-    with _RollbackOnlyDatabases() as databases:
+    with _RollbackOnlyDatabases(deployment.databases.access) as databases:
         yield replace(deployment, databases=databases, subscribers=())

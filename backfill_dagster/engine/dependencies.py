@@ -5,7 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill
-from backfill_dagster.database.connect import Database, dialect_for
+from backfill_dagster.database.access import Access
+from backfill_dagster.database.connect import Database, Databases, dialect_for
 from backfill_dagster.engine.target import Deployment, all_targets, has_tenants
 from backfill_dagster.errors import Refused, Unreachable
 from backfill_dagster.state.store import State, Store
@@ -40,14 +41,15 @@ def require_done(
     A name is checked in this database or schema, for the tenants that it held at the latest launch.
     A class is asked for today's tenants, wherever they live.
     """
-    url = connection.engine.url
+    engine, url = connection.engine, connection.engine.url
     if isinstance(backfill, str):
-        state = Store(Database(dialect_for(url), connection.engine, state_schema)).on(connection)
+        state = Store(Database(dialect_for(url.set(query={})), engine, state_schema)).on(connection)
         runs = _runs_by_tenant(state, backfill)
         tenants = (runs and state.tenants(backfill)) or set(runs) or {""}
         summaries = [s for tenant in sorted(tenants) for s in _first_not_done(Scope(backfill, tenant), runs)]
     else:
-        deployment = Deployment(url, state_schema=state_schema)
+        address, access = Access.to(url if engine.dialect.is_async else engine)
+        deployment = Deployment(address, state_schema=state_schema, databases=Databases(access))
         with deployment.databases:
             summaries = not_done(backfill, deployment)
     if summaries:

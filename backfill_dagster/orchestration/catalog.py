@@ -13,6 +13,8 @@ import dagster as dg
 
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.database import faults
+from backfill_dagster.database.access import Access
+from backfill_dagster.database.connect import Databases
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.engine.target import Deployment
 from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
@@ -76,6 +78,7 @@ class Catalog:
             subscribers=self.subscribers,
             resources=resources,
             log=log,
+            databases=Databases(Access(database.connect_args)),
         )
 
     def among(self, resources: Mapping[str, Any] | None) -> Catalog:

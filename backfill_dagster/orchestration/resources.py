@@ -29,6 +29,10 @@ class DatabaseResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         _refuse_unknown(type(self), fields)
         super().__init__(**fields)
 
+    def connect_args(self) -> dict[str, Any]:
+        """Override it to give the driver TLS settings or a fresh token. Each new connection asks again."""
+        return {}
+
 
 class LagMonitor(ThrottleSettings, dg.ConfigurableResource):  # type: ignore[type-arg]
     """Slows backfills down while replicas lag. Override `lag_seconds` for readings of your own."""
