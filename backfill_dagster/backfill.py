@@ -41,6 +41,8 @@ class Backfill:
 
     name: ClassVar[str]
     key: ClassVar[Sequence[str] | None] = None  # the columns to walk; the primary key by default
+    descending: ClassVar[bool] = False  # Walk from the highest key down.
+    row_security: ClassVar[bool] = False  # The role's row policies are meant to choose the rows.
     Params: ClassVar[Any] = None  # a pydantic model
     recurring: ClassVar[bool] = False
     cron: ClassVar[str | None] = None
@@ -69,6 +71,9 @@ class Backfill:
     def guard(self) -> bool | str | None:
         """Return False or a reason to refuse a launch. `force` does not pass it."""
         return None
+
+    def on_begin(self) -> None:
+        """Called first in every transaction that reads or writes the rows, for `SET LOCAL`."""
 
     def before_run(self) -> None:
         """Called once, in the transaction that creates the run."""

@@ -13,6 +13,7 @@ from backfill_dagster.database import faults
 from backfill_dagster.database.connect import Database
 from backfill_dagster.database.dialects import replica_position
 from backfill_dagster.database.dialects.base import Fault, Limits
+from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.index_check import SMALL, check_index
 from backfill_dagster.dry_run.rollback_only import rollback_only, rollback_only_deployment
 from backfill_dagster.dry_run.side_effects import SideEffects
@@ -102,10 +103,14 @@ def _state(database: Database) -> Verdicts:
     yield "ok", f"They are at version {version}, and this role may write to them."
 
 
-def _refusal_of(database: Database, statement: sa.Executable) -> str | None:
+def _refusal_of(
+    database: Database, statement: sa.Executable, collection: Collection | None = None
+) -> str | None:
     """Servers check the rights of a write even when it matches no row."""
     try:
         with rollback_only(database, LIMITS, write=True) as transaction:
+            if collection:
+                collection.on_begin(transaction.connection)
             transaction.connection.execute(statement)
     except sa.exc.DBAPIError as error:
         if faults.classify(database.dialect, error) is Fault.LOCKED:
@@ -150,8 +155,10 @@ def _walk(target: Target, backfill: Backfill) -> Verdicts:
     collection = read_collection(target, backfill)
     index = check_index(target.database, collection, SMALL + 1)
     yield "ok" if index.ok else "warning", f"Its key is safe to walk. {index}"
+    if collection.has_policies:
+        yield "ok", "Row policies choose its rows, as `row_security` allows."
     locking = collection.locking(collection.only(collection.select, collection.identity.raw)).limit(0)
-    if refusal := _refusal_of(target.database, locking):
+    if refusal := _refusal_of(target.database, locking, collection):
         yield "problem", f"This role cannot lock rows of {collection.table.name}: {refusal}. Grant it UPDATE."
     with target.database.reading(LIMITS) as connection:
         rival = rival_state(target.database, connection, target.scope, collection.table)

@@ -59,9 +59,17 @@ def classify(dialect: Dialect, error: BaseException) -> Fault:
     return Fault.ROW
 
 
-def describe(dialect: Dialect, error: BaseException, secrets: list[str]) -> str:
-    """One safe line: a driver's message quotes values, so only its class, code and column are kept."""
-    return scrub(_describe(dialect, error), secrets)[:LONGEST_MESSAGE]
+def is_undecided(dialect: Dialect, error: BaseException) -> bool:
+    """The server's code cannot say whose fault it is: a value can cause even a syntax error."""
+    return isinstance(error, sa.exc.DBAPIError) and classify(dialect, error) in {Fault.BUG, Fault.OTHER}
+
+
+def describe(dialect: Dialect, error: BaseException, secrets: list[str], *, of_a_row: bool = False) -> str:
+    """One safe line: a driver's message quotes values, so only its class, code and column are kept.
+
+    The message stays if it only names things, unless the error is a row's: its text may be in the SQL.
+    """
+    return scrub(_describe(dialect, error, of_a_row), secrets)[:LONGEST_MESSAGE]
 
 
 def trace(error: BaseException, secrets: list[str]) -> str:
@@ -85,7 +93,7 @@ def place(error: BaseException) -> str:
     return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
 
 
-def _describe(dialect: Dialect, error: BaseException) -> str:
+def _describe(dialect: Dialect, error: BaseException, of_a_row: bool) -> str:
     name = type(error).__name__
     if isinstance(error, BackfillError | BatchTimeout):
         return str(error)
@@ -94,13 +102,15 @@ def _describe(dialect: Dialect, error: BaseException) -> str:
     if (original := _driver_error(error)) is not None:
         details = ", ".join(filter(None, [dialect.code(original), dialect.culprit(original)]))
         described = f"{type(original).__name__} ({details})" if details else type(original).__name__
-        if classify(dialect, error) in {Fault.ROW, Fault.OTHER} or dialect.code(original) == "1064":
-            return described  # 1064 quotes the statement, values and all
+        fault, sql = classify(dialect, error), getattr(error, "statement", None) or ""
+        harmless = fault is Fault.BUG and not of_a_row and dialect.only_names_things(original, sql)
+        if not (harmless or fault in PASSING):
+            return described
         return f"{described}: {str(original.args[-1] if original.args else '').partition(chr(10))[0]}"
     # A message built around a driver's error may quote any part of it.
     for cause in _causes(error):
         if _driver_error(cause) is not None or isinstance(cause, sa.exc.StatementError):
-            return f"{name}, after {_describe(dialect, cause)}"
+            return f"{name}, after {_describe(dialect, cause, of_a_row)}"
     if not isinstance(error, sa.exc.SQLAlchemyError) and _raised_while_reading_rows(error):
         return f"{name}: a stored value does not suit its column's type"
     if isinstance(error, sa.exc.PendingRollbackError):

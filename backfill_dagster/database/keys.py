@@ -1,55 +1,34 @@
-"""Keys as the driver gives them.
-
-They bypass SQLAlchemy's type conversion in both directions, so a cursor compares exactly as the
-stored value does, even where a Python round trip would change it (a SQLite datetime with a `T`).
-"""
+"""Keys: their stored form, and the conditions and order that walk them."""
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, date, datetime, time, timedelta
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.dialects.base import Clause, Column, Dialect
+from backfill_dagster.database.dialects.base import Clause, Dialect
+from backfill_dagster.database.key_columns import ExactTime, KeyColumn, LocalTimestamp, Raw, is_instant
 from backfill_dagster.errors import InvalidBackfill
 
 KeyValue = tuple[Any, ...]
 
-_TIMESTAMPTZ, _BYTEA = 1184, 17  # PostgreSQL's type ids
 _MICROSECOND = timedelta(microseconds=1)
 # A stored format: tag, type, to text, from text. Integers and text are stored as themselves.
 _CODECS: list[tuple[str, type, Callable[[Any], str], Callable[[str], Any]]] = [
     ("uuid", UUID, str, UUID),
     ("bytes", bytes, bytes.hex, bytes.fromhex),
     ("decimal", Decimal, str, Decimal),
-    ("float", float, repr, float),  # how SQLite holds a decimal
+    ("float", float, repr, float),
     ("datetime", datetime, datetime.isoformat, datetime.fromisoformat),
     ("date", date, date.isoformat, date.fromisoformat),
-    ("time", time, time.isoformat, time.fromisoformat),
+    ("time", time, time.isoformat, ExactTime.fromisoformat),
     ("duration", timedelta, lambda v: str(v // _MICROSECOND), lambda text: int(text) * _MICROSECOND),
 ]
-
-
-class Raw(sa.types.UserDefinedType[Any]):
-    cache_ok = True
-
-    def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Any:
-        if dialect.name != "postgresql":
-            return None
-        # Python takes the two 02:30s of an autumn night in one zone for equal.
-        return {_TIMESTAMPTZ: lambda value: value and value.astimezone(UTC), _BYTEA: _as_bytes}.get(coltype)
-
-
-def _as_bytes(value: Any) -> bytes | None:
-    return value if value is None else bytes(value)
-
-
-def raw(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
-    return sa.type_coerce(column, Raw())
 
 
 def encode(key: KeyValue) -> str:
@@ -82,16 +61,33 @@ def digest(key: KeyValue) -> str:
 
 
 class Key:
-    """Some columns of the walked table, and the conditions on them."""
+    """Some columns of the walked table, and the conditions on them.
 
-    def __init__(self, dialect: Dialect, columns: Sequence[Column]) -> None:
-        self._dialect = dialect
-        self.columns = tuple(columns)
-        self.names = tuple(column.name for column in columns)
-        self.raw = tuple(map(raw, columns))
+    This alone knows the direction of the walk. Everywhere else, "after", "lower" and "last" follow the walk.
+    """
+
+    def __init__(self, dialect: Dialect, parts: Sequence[KeyColumn], *, descending: bool = False) -> None:
+        self._parts, self.descending = tuple(parts), descending
+        self._seeks_on_tuples = dialect.url.get_backend_name() not in {"mysql", "mariadb"}
+        self._local_times = {at: part for at, part in enumerate(parts) if isinstance(part, LocalTimestamp)}
+        self.columns = tuple(part.column for part in parts)
+        self.names = tuple(column.name for column in self.columns)
+        self.raw = tuple(part.read for part in parts)  # Selecting these gives a KeyValue.
+        self.is_plain = all(part.is_plain for part in parts)
+        up: tuple[Any, ...] = self.columns
+        down: tuple[Any, ...] = tuple(map(sa.desc, self.columns))
+        self.order, self.reverse_order = (down, up) if descending else (up, down)
+
+    def sorted[Item](self, items: Iterable[Item], key: Callable[[Item], KeyValue]) -> list[Item]:
+        """In the walk's direction, but by Python's comparisons, which know no collation."""
+        return sorted(items, key=key, reverse=self.descending)
+
+    def parameters(self, name: str) -> list[sa.BindParameter[Any]]:
+        """For statements that are built once, and given a key each time."""
+        return [sa.bindparam(f"backfill_{name}_{at}", type_=Raw()) for at in range(len(self._parts))]
 
     def between(self, lower: KeyValue | None, upper: KeyValue | None) -> Clause:
-        """`lower < key <= upper`. None leaves that end open."""
+        """After `lower`, up to and including `upper`. None leaves that end open."""
         # Servers stop an index scan by the first column alone, so a shared prefix becomes an equality.
         shared = 0
         while lower and upper and shared < len(self.raw) - 1 and lower[shared] == upper[shared]:
@@ -99,29 +95,46 @@ class Key:
         clauses = [self.equal_to(upper[:shared])] if upper and shared else []
         for bound, after in ((lower, True), (upper, False)):
             if bound is not None:
-                values = [sa.literal(value, Raw()) for value in bound[shared:]]
-                clauses.append(self.compare(values, after=after))
+                clauses.append(self.compare(_literals(bound[shared:]), after=after))
         return sa.and_(sa.true(), *clauses)
 
     def compare(self, values: Sequence[Any], *, after: bool) -> Clause:
-        """The key's last columns are greater than these values, or else at most equal to them."""
-        columns = self.raw[-len(values) :]
-        if len(columns) > 1:
-            return self._dialect.compare(columns, values, after=after)
-        return columns[0] > values[0] if after else columns[0] <= values[0]  # type: ignore[no-any-return]
+        """The walk reaches the key's last columns after these values, or else no later than them."""
+        parts, upwards = self._parts[-len(values) :], after != self.descending
+        beyond = operator.gt if upwards else operator.lt
+        final = beyond if after else operator.ge if upwards else operator.le
+        if len(parts) > 1 and self._seeks_on_tuples:
+            return final(sa.tuple_(*(part.raw for part in parts)), sa.tuple_(*values))  # type: ignore[no-any-return]
+        clause = parts[-1].compare(final, values[-1])
+        for part, value in zip(parts[-2::-1], values[-2::-1], strict=True):
+            clause = sa.or_(part.compare(beyond, value), sa.and_(part.compare(operator.eq, value), clause))
+        return clause
+
+    def matches(self, values: Sequence[Any]) -> Clause:
+        return sa.and_(*(part.compare(operator.eq, v) for part, v in zip(self._parts, values, strict=False)))
 
     def equal_to(self, key: KeyValue) -> Clause:
-        return sa.and_(*(column == sa.literal(v, Raw()) for column, v in zip(self.raw, key, strict=False)))
+        return self.matches(_literals(key))
+
+    def has_no_literal(self, key: KeyValue) -> bool:
+        """Whether a plain `column = value` would miss this row, and might find another."""
+        return any(is_instant(key[at]) for at in self._local_times)
 
     def among(self, keys: Sequence[KeyValue]) -> Iterator[Clause]:
         """Conditions that together match these keys, each small enough for any server."""
-        if len(self.raw) == 1:
-            for start in range(0, len(keys), 10_000):
-                yield self.raw[0].in_([key[0] for key in keys[start : start + 10_000]])
-        else:
-            for start in range(0, len(keys), 500):
-                chunk = keys[start : start + 500]
-                # SQLite and PostgreSQL do not seek on a list of tuples, but do on the first column.
-                yield sa.and_(
-                    self.raw[0].in_(list({key[0] for key in chunk})), sa.tuple_(*self.raw).in_(chunk)
-                )
+        columns = [part.raw for part in self._parts]
+        most = 10_000 if len(columns) == 1 and not self._local_times else 500
+        for start in range(0, len(keys), most):
+            chunk, apart = keys[start : start + most], []
+            if self._local_times:
+                apart = [self.equal_to(key) for key in chunk if self.has_no_literal(key)]
+                chunk = [key for key in chunk if not self.has_no_literal(key)]
+            # SQLite and PostgreSQL do not seek on a list of tuples, but do on the first column.
+            listed: list[Clause] = [columns[0].in_(list(dict.fromkeys(key[0] for key in chunk)))]
+            listed += [sa.tuple_(*columns).in_(chunk)] if len(columns) > 1 else []
+            listed += [part.named_by_local_time for part in self._local_times.values()]
+            yield sa.or_(sa.and_(*listed) if chunk else sa.false(), *apart)
+
+
+def _literals(key: KeyValue) -> list[sa.BindParameter[Any]]:
+    return [sa.literal(value, Raw()) for value in key]

@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from backfill_dagster.database import json_numbers
+from backfill_dagster.database.key_columns import KeyColumn
 from backfill_dagster.database.keys import Key, KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
@@ -32,7 +33,7 @@ def stored_row(connection: sa.Connection, collection: Collection, identity: KeyV
     keyed = {collection.table: collection.identity}
     for table in collection.mapper.tables if collection.mapper else ():
         if isinstance(table, sa.Table) and len(table.primary_key) == len(identity):
-            keyed.setdefault(table, Key(collection.dialect, list(table.primary_key)))
+            keyed.setdefault(table, Key(collection.dialect, list(map(KeyColumn, table.primary_key))))
     row: dict[str, Any] = {}
     for table, key in keyed.items():
         select = sa.select(sa.text("*")).select_from(table).where(key.equal_to(identity))

@@ -59,7 +59,7 @@ def within(collection: Collection, stretches: list[Stretch]) -> sa.ColumnElement
 def _new_run(plan: LaunchPlan, remaining: RemainingWork, wording: Wording) -> None:
     target = plan.launch.target
     remaining.count, remaining.unmatched_ids = plan.count, plan.unmatched_ids
-    with target.database.reading() as connection:
+    with plan.collection.reading(target.database) as connection:
         last = windows.last_key(connection, plan.collection)
     remaining.stretches = [(None, last)] if last else []
     if plan.run and plan.action == "report":
@@ -97,8 +97,8 @@ def _rest_of_run(plan: LaunchPlan, remaining: RemainingWork, run: Run) -> None:
         # Rows at the cursor are locked, and changed a moment later. Start far ahead of it.
         cursor, last = remaining.stretches[-1]
         key = collection.key
-        backwards = sa.select(*key.raw).where(key.between(cursor, last)).order_by(*map(sa.desc, key.columns))
-        with database.reading() as connection:
+        backwards = sa.select(*key.raw).where(key.between(cursor, last)).order_by(*key.reverse_order)
+        with collection.reading(database) as connection:
             leap = min(remaining.count.rows // 2, _LEAP_ROWS)
             if middle := windows.fetch_key(connection, backwards.offset(leap).limit(1)):
                 remaining.stretches = [(middle, last), *remaining.stretches[:-1], (cursor, middle)]

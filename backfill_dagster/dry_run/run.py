@@ -73,6 +73,12 @@ def _run(launch: Launch, side_effects: SideEffects, wording: Wording) -> DryRunR
     remaining = remaining_work(planned, wording)
     index = check_index(target.database, planned.collection, remaining.count.rows)
     runner = DryRunner(planned, remaining, side_effects)
+    if planned.collection.had_order:
+        key = planned.collection.key
+        runner.warn(
+            f"The collection's ORDER BY is dropped. Rows are walked by {', '.join(key.names)}, from the "
+            f"{'highest down' if key.descending else 'lowest up'}. Only `key` and `descending` set the order."
+        )
     if remaining.run is None:
         runner.try_hook("before_run")
     sample_rows = find_sample_rows(runner)

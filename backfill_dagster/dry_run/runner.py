@@ -14,6 +14,7 @@ from backfill_dagster.database.dialects.base import Fault, Limits
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.database.statements import Statement
+from backfill_dagster.database.writing.on_begin import call_on_begin
 from backfill_dagster.database.writing.session import run_hook
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.dry_run.diffs import cut
@@ -66,10 +67,15 @@ class DryRunner:
         self.seconds_in_calls, self.calls_use_session = 0.0, False
         self._repeats_before_run = False
         self._free_until = 0.0
+        self.some_went_through = False
 
     def warn(self, sentence: str) -> None:
         if sentence not in self.warnings:
             self.warnings.append(sentence)
+
+    def is_a_rows_fault(self, error: BaseException) -> bool:
+        undecided = self.some_went_through and faults.is_undecided(self.dialect, error)
+        return undecided or faults.classify(self.dialect, error) is Fault.ROW
 
     def describe(self, error: BaseException) -> str:
         place = faults.place(error)
@@ -83,6 +89,9 @@ class DryRunner:
                     self._call_hook(transaction, "before_run")
             guard = StatementGuard(transaction.connection, self.dialect, self.collection)
             with self._cutting_off(guard, self.limits.statement):
+                if not self._repeats_before_run:
+                    with self.side_effects.guard("repeat"):
+                        call_on_begin(self.backfill, guard)
                 yield transaction, guard
 
     def work(self, guard: StatementGuard, window: Window, *, hooks: bool = True) -> Outcome:
@@ -95,6 +104,7 @@ class DryRunner:
         finally:
             for name in muted:
                 delattr(self.backfill, name)
+        self.some_went_through |= outcome.processed > 0
         if outcome.rows >= self._largest[0]:
             self._largest = outcome.rows, guard.statements
         return outcome

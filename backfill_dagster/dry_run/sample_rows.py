@@ -39,7 +39,7 @@ def find_sample_rows(runner: DryRunner) -> SampleRows:
             try:
                 if elapsed > SECONDS:
                     raise TimeoutError(f"gave up after {SECONDS:g} s")
-                with runner.database.reading(replace(runner.limits, lock=SECONDS)) as connection:
+                with collection.reading(runner.database, replace(runner.limits, lock=SECONDS)) as connection:
                     window = windows.after(connection, cursor, LEDGER_WINDOW if ledger else WANTED)
                     identities = list(dict.fromkeys(map(tuple, connection.execute(window.identities))))
                     claimed = ledger.find(connection, identities) if ledger else {}

@@ -7,6 +7,7 @@ from collections import deque
 from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.database.writing.statement_guard import StatementGuard
@@ -34,6 +35,7 @@ class Sampler:
         secrets = runner.target.secrets
         self._secrets = [*secrets, *(json.dumps(secret)[1:-1] for secret in secrets)]
         self.samples: list[Sample] = []
+        self._doubted: list[BaseException] = []  # Whose fault these are depends on the other samples.
         self.seconds_per_row = float("inf")  # The quickest sample sets this.
 
     def run(self) -> None:
@@ -57,6 +59,9 @@ class Sampler:
                 for key, failure in self._failures:
                     runner.tell_of_failure(key, failure)
                 block.rows = len(self.samples) - before
+        for doubted in self._doubted:
+            if not runner.is_a_rows_fault(doubted):
+                runner.warn(f"A real run would stop with an error. {runner.describe(doubted)}")
         if runner.side_effects.gave_a_stand_in() and any(s.outcome == "would fail" for s in self.samples):
             runner.warn(
                 "Mail and HTTP got an empty stand-in reply. A sample that failed reading it, with a KeyError "
@@ -95,7 +100,8 @@ class Sampler:
         """None if the row no longer needs work."""
         runner, connection, collection = self._runner, transaction.connection, self._runner.collection
         if connection.execute(collection.locking(window.identities)).first() is None:
-            return None
+            error = row_policies.unlockable(connection, window).get(identity)
+            return self._failed(identity, error) if error else None
         if runner.remaining.live and (run := runner.remaining.run):
             # With the row locked, the cursor tells for certain whether the live run has changed it.
             ahead = window.identities.where(within(collection, unwalked_ranges(connection, run.id)))
@@ -143,7 +149,7 @@ class Sampler:
             return Sample(key=key, outcome="blocked", error=stopped)
         described = runner.describe(error)
         if fault is not Fault.ROW:
-            runner.warn(f"A real run would stop with an error. {described}")
+            self._doubted.append(error)
         elif runner.ledger and isinstance(error, RetryLater):
             return Sample(
                 key=key, outcome="blocked", error=f"A real run would wait and call again. {described}"

@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from backfill_dagster.backfill import overrides
 from backfill_dagster.database import faults
 from backfill_dagster.database.connect import STATE_LIMITS
-from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.windows import (
@@ -131,6 +130,7 @@ class Timer:
 
         with rollback_only(runner.database, STATE_LIMITS, write=False) as transaction:
             trip = min(_seconds_of(transaction.connection, lambda: sa.text("SELECT 1")) for _ in range(3))
+            self._runner.collection.on_begin(transaction.connection)
             self._statement = statistics.median(_seconds_of(transaction.connection, keyed) for _ in range(9))
             with unintercepted():
                 self._commit = transaction.commit_seconds()
@@ -210,7 +210,7 @@ class Timer:
         fault = faults.classify(runner.dialect, error)
         if fault in faults.PASSING:
             return True
-        if fault is Fault.ROW:
+        if runner.is_a_rows_fault(error):
             if not self._failed_batch:
                 runner.warn(f"A batch that was being timed failed. {runner.describe(error)}")
             self._failed_batch = True
@@ -224,7 +224,7 @@ class Timer:
         """Seconds of work, and batches. An unindexed filter reads the whole table, however few rows match."""
         runner, collection = self._runner, self._runner.collection
         work, batches, batch = rows * per_row, math.ceil(rows / size), steady[-1]
-        with runner.database.reading() as connection:
+        with collection.reading(runner.database) as connection:
             ranged = isinstance(windows_for(collection, self._sample_rows.stretches[0][1]), RangeWindows)
             if not ranged or index_serves_filter(connection, collection):
                 return work, batches

@@ -76,7 +76,7 @@ class LaunchPlan:
         target = self.launch.target
         with (
             refusing_errors(target.database, f"Counting the rows of {target.scope}", target.secrets),
-            target.database.reading() as connection,
+            self.collection.reading(target.database) as connection,
         ):
             return counting.unmatched_ids(connection, self.collection, id_lists(self.backfill.params))
 

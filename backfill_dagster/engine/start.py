@@ -86,6 +86,8 @@ def _create_run(planned: LaunchPlan, given: Parameters) -> Started:
         if overrides(backfill, "before_run"):
             with session_on(backfill, database, state.connection, ddl=True) as session:
                 run_hook(session, backfill.before_run)
+        else:
+            collection.on_begin(state.connection)
         run = state.runs.create(
             target.scope,
             given,

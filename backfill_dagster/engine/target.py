@@ -14,8 +14,10 @@ from backfill_dagster.database import faults
 from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases
 from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.health import HealthCheck
+from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.writing.commit_listeners import telling_listeners
+from backfill_dagster.database.writing.on_begin import call_on_begin
 from backfill_dagster.database.writing.session import (
     BatchSession,
     as_the_session_reads,
@@ -151,13 +153,20 @@ class Target:
 
 @contextmanager
 def session_on(
-    backfill: Backfill, database: Database, connection: sa.Connection, *, ddl: bool = False
+    backfill: Backfill,
+    database: Database,
+    connection: sa.Connection,
+    *,
+    ddl: bool = False,
+    begins: bool = True,
 ) -> Iterator[BatchSession]:
     """Give the backfill a session in the connection's transaction, for a hook outside any batch."""
     guard = StatementGuard(connection, database.dialect)
     guard.allow_ddl = ddl
     if database.dialect.rolled_back_unseen(connection):
         connection.exec_driver_sql("BEGIN")  # Without this, SQLite would commit a hook's write at once.
+    if begins:
+        call_on_begin(backfill, guard)
     with batch_session(backfill, guard) as session:
         backfill.session = session
         yield session
@@ -184,9 +193,21 @@ def read_collection(target: Target, backfill: Backfill) -> Collection:
         session_on(backfill, database, connection) as session,
     ):
         select = as_the_session_reads(session, run_hook(session, backfill.collection))
-        collection = Collection(connection, database.dialect, select, backfill.key)
+        collection = Collection(
+            connection, database.dialect, select, backfill.key, descending=backfill.descending
+        )
         collection.check_statement(connection)
-        return collection
+        collection.has_policies = row_policies.apply_to(connection, collection)
+    if collection.has_policies and not backfill.row_security:
+        raise row_policies.refusal(collection)
+
+    def on_begin(connection: sa.Connection) -> None:
+        with session_on(backfill, database, connection):
+            pass
+
+    if overrides(backfill, "on_begin"):
+        collection.on_begin = on_begin
+    return collection
 
 
 @contextmanager
@@ -218,7 +239,7 @@ def all_targets(cls: type[Backfill], deployment: Deployment) -> list[Target]:
     with (
         refusing_errors(database, f"Listing the tenants of {cls.name}", []),
         database.reading() as connection,
-        session_on(backfill, database, connection) as session,
+        session_on(backfill, database, connection, begins=False) as session,  # There is no tenant yet.
     ):
         tenants = {str(tenant): tenant for tenant in run_hook(session, lambda: list(backfill.tenants()))}
     for text, tenant in tenants.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.keys import Raw
+from backfill_dagster.database.key_columns import Raw
 
 
 def chunks(values: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -128,7 +128,7 @@ def test_sqlite_datetimes_with_a_t_are_walked_once(sqlite_url):
     ("column", "reason"),
     [
         (lambda: sa.Column("k", sa.Integer), "nullable"),
-        (lambda: sa.Column("k", sa.Float, nullable=False), "its type is"),
+        (lambda: sa.Column("k", sa.JSON, nullable=False), "its type is"),
         (lambda: sa.Column("k", sa.Integer, nullable=False, onupdate=1), "onupdate"),
     ],
 )

@@ -1,5 +1,6 @@
 """What differs between servers. Each subclass answers the same questions."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from backfill_dagster.database import sqlalchemy_compat as compat
 Clause = sa.ColumnElement[bool]
 Column = sa.ColumnClause[Any]
 
+_WORDS_OF_MESSAGES = {"does", "not", "exist", "of", "relation", "is", "ambiguous", "main"}
+
 
 class Fault(Enum):
     ROW = auto()  # these values are wrong
@@ -23,7 +26,7 @@ class Fault(Enum):
     SLOW = auto()  # a statement timed out
     BUSY = auto()  # a deadlock or a serialization failure
     DISCONNECTED = auto()  # also a primary that has become read-only
-    BUG = auto()  # no retry can help
+    BUG = auto()  # No retry can help. Like OTHER, it may still be the fault of one row.
     OTHER = auto()
 
 
@@ -141,6 +144,13 @@ class Dialect(ABC):
     def culprit(self, error: BaseException) -> str | None:
         """The column or constraint that a driver's error names, and never a value."""
 
+    def only_names_things(self, error: BaseException, sql: str) -> bool:
+        """Whether the message of a `Fault.BUG` quotes no more than names that the statement has."""
+        message = str(error).partition("\n")[0].lower()
+        quoted = re.search(r"[\"':].*", message) or [""]
+        words = set(re.findall(r"\w+", sql.lower())) | _WORDS_OF_MESSAGES
+        return "syntax" not in message and words.issuperset(re.findall(r"\w+", quoted[0]))
+
     def prevented_commit(self, error: BaseException) -> bool:
         return False
 
@@ -192,16 +202,15 @@ class Dialect(ABC):
         """Whether a key column that is not declared NOT NULL has to be refused."""
         return True
 
-    def compare(self, columns: Sequence[Any], values: Sequence[Any], *, after: bool) -> Clause:
-        """`columns > values` or `columns <= values`, in the form that this server seeks on."""
-        left, right = sa.tuple_(*columns), sa.tuple_(*values)
-        return left > right if after else left <= right
-
     def size_of(self, column: Column, stored_type: sa.types.TypeEngine[Any]) -> sa.ColumnElement[int]:
         return sa.func.length(column, type_=sa.Integer)
 
     def locking(self, select: sa.Select[Any], tables: Sequence[Any], *, wait: bool) -> sa.Select[Any]:
         return select.with_for_update(of=tables, key_share=True)
+
+    def deleting_in_order(self, delete: sa.Delete, order: Sequence[Any]) -> sa.Executable:
+        """The order matters only where foreign keys are checked after each row."""
+        return delete
 
     def lock_before_range_write(
         self, connection: sa.Connection, table: sa.TableClause, where: Clause

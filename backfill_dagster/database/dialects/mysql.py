@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import visitors
 
 from backfill_dagster.database import sqlalchemy_compat as compat
@@ -154,6 +155,9 @@ class MySQL(Dialect):
         found = re.search(pattern, str(error.args[-1]) if error.args else "")
         return f"{kind} {found[1]}" if found else None
 
+    def only_names_things(self, error: BaseException, sql: str) -> bool:
+        return self.code(error) != "1064"  # A syntax error quotes the statement, values and all.
+
     def prevented_commit(self, error: BaseException) -> bool:
         return self.code(error) == "1399"
 
@@ -218,14 +222,11 @@ class MySQL(Dialect):
                 f"Convert it first: ALTER TABLE {table.name} ENGINE=InnoDB."
             )
 
-    def compare(self, columns: Sequence[Any], values: Sequence[Any], *, after: bool) -> Clause:
-        clause: Clause = columns[-1] > values[-1] if after else columns[-1] <= values[-1]
-        for column, value in zip(reversed(columns[:-1]), reversed(values[:-1]), strict=True):
-            clause = sa.or_(column > value if after else column < value, sa.and_(column == value, clause))
-        return clause
-
     def locking(self, select: sa.Select[Any], tables: Sequence[Any], *, wait: bool) -> sa.Select[Any]:
         return select.with_for_update(of=tables, nowait=not wait)  # the shortest timeout is a whole second
+
+    def deleting_in_order(self, delete: sa.Delete, order: Sequence[Any]) -> sa.Executable:
+        return _OrderedDelete(delete, order)
 
     def lock_before_range_write(
         self, connection: sa.Connection, table: sa.TableClause, where: Clause
@@ -288,6 +289,19 @@ class MySQL(Dialect):
             return connection.exec_driver_sql("SHOW REPLICA STATUS").first() is None
         except sa.exc.OperationalError:
             return False  # no grant: reading the checkpoint back needs none
+
+
+class _OrderedDelete(sa.sql.expression.Executable, sa.sql.expression.ClauseElement):
+    inherit_cache = False
+
+    def __init__(self, delete: sa.Delete, order: Sequence[Any]) -> None:
+        self.delete, self.order = delete, order
+
+
+@compiles(_OrderedDelete)
+def _compile_ordered_delete(element: _OrderedDelete, compiler: Any, **options: Any) -> str:
+    sql = compiler.process(element.delete, **options)
+    return f"{sql} ORDER BY {', '.join(compiler.process(column, **options) for column in element.order)}"
 
 
 def _prepare_session(driver_connection: Any, record: Any) -> None:

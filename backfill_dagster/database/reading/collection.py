@@ -1,7 +1,8 @@
 """The user's SELECT, checked and made ready to be cut into windows."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,8 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.dialects.base import Column, Dialect
+from backfill_dagster.database.connect import STATE_LIMITS, Database
+from backfill_dagster.database.dialects.base import Column, Dialect, Limits
 from backfill_dagster.database.keys import Key, KeyValue
 from backfill_dagster.database.reading import selects
 from backfill_dagster.database.reading.key_choice import StoredTable, bytes_of
@@ -20,6 +22,7 @@ from backfill_dagster.settings import suggest
 if TYPE_CHECKING:
     from backfill_dagster.database.writing.session import BatchSession
 
+KEYS_CHECKED = 1_000
 _UNCONVERTED = {
     sa.Integer,
     sa.BigInteger,
@@ -34,10 +37,18 @@ _UNCONVERTED = {
 
 class Collection:
     def __init__(
-        self, connection: sa.Connection, dialect: Dialect, select: Any, key: Sequence[str] | None
+        self,
+        connection: sa.Connection,
+        dialect: Dialect,
+        select: Any,
+        key: Sequence[str] | None,
+        *,
+        descending: bool = False,
     ) -> None:
         selects.refuse_unwindowable(select)
         self.dialect = dialect
+        self.has_policies = False  # Row policies choose its rows, as the backfill intends.
+        self.on_begin: Callable[[sa.Connection], None] = lambda _connection: None
         first = select.column_descriptions[0]
         entity = sa.inspect(first["entity"]) if first.get("entity") is not None else None
         self.mapper: orm.Mapper[Any] | None = entity if isinstance(entity, orm.Mapper) else None
@@ -60,7 +71,8 @@ class Collection:
         self.stored = StoredTable(connection, dialect, self.table)
         primary = self.mapper.primary_key if self.mapper else self.table.primary_key
         walked, identity = self.stored.choose([self.column(name) for name in key or ()], list(primary))  # type: ignore[arg-type]
-        self.key, self.identity = Key(dialect, walked), Key(dialect, identity)
+        self.key, self.identity = Key(dialect, walked, descending=descending), Key(dialect, identity)
+        self.had_order = not select.compare(select.order_by(None))
         self.key_names = {*self.key.names, *self.identity.names}
 
         self._study(connection, select)
@@ -95,9 +107,8 @@ class Collection:
     @property
     def signature(self) -> str:
         """What a cursor depends on. A run cannot continue once this has changed."""
-        return json.dumps(
-            {"table": self.table.fullname, "key": self.key.names, "identity": self.identity.names}
-        )
+        walk = {"table": self.table.fullname, "key": self.key.names, "identity": self.identity.names}
+        return json.dumps({**walk, "descending": True} if self.key.descending else walk)
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -123,6 +134,13 @@ class Collection:
             "be skipped or repeated. Nothing of this batch was committed. Walk another `key`."
         )
 
+    @contextmanager
+    def reading(self, database: Database, limits: Limits = STATE_LIMITS) -> Iterator[sa.Connection]:
+        """A transaction that sees the rows as a batch does."""
+        with database.reading(limits) as connection:
+            self.on_begin(connection)
+            yield connection
+
     def only(self, select: sa.Select[Any], columns: Sequence[Any]) -> sa.Select[Any]:
         return select.with_only_columns(*columns, maintain_column_froms=True)
 
@@ -137,6 +155,9 @@ class Collection:
     def check_statement(self, connection: sa.Connection) -> None:
         """Have the server read the statement, so that a missing column shows before any row changes."""
         connection.execute(self.select.limit(0))
+        if not (self.key.is_plain and self.identity.is_plain):  # Reading a key refuses a zero date.
+            keys = (column.label(None) for column in (*self.key.raw, *self.identity.raw))
+            connection.execute(sa.select(*keys).limit(KEYS_CHECKED)).all()
 
     def lock_subclass_rows(self, connection: sa.Connection, identities: Sequence[KeyValue]) -> None:
         """With joined inheritance, part of a row can live in a table that the collection does not name."""
@@ -169,7 +190,15 @@ class Collection:
                     rows = result.all()
                 return dict(zip(zip(*[map(read, rows) for read in readers], strict=True), rows, strict=True))
             if self.selects_objects:
-                return {row[1:]: row[0] for row in result.unique(lambda row: id(row[0]))}
+                found = {row[1:]: row[0] for row in result.unique(lambda row: (id(row[0]), *row[1:]))}
+                if len(set(map(id, found.values()))) < len(found) or any(
+                    map(self.identity.has_no_literal, found)
+                ):
+                    raise LookupError(
+                        "the ORM would take this row's primary key for another's. Select the table's columns "
+                        "instead of the class"
+                    )
+                return found
             frozen = result.freeze()
             visible = frozen().columns(*range(width)).all()
             return dict(zip([tuple(row[width:]) for row in frozen.data], visible, strict=True))
@@ -181,7 +210,11 @@ class Collection:
         readers: list[Callable[[Any], Any]] = []
         for column in self.identity.columns:
             names = [name for name, candidate in self.columns.items() if candidate is column]
-            if type(column.type) not in _UNCONVERTED or names[-1] not in self.positions:
+            if (
+                not self.identity.is_plain
+                or type(column.type) not in _UNCONVERTED
+                or names[-1] not in self.positions
+            ):
                 return None
             if self.mapper and self.selects_objects:
                 readers.append(attrgetter(self.mapper.get_property_by_column(column).key))

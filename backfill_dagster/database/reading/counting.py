@@ -20,20 +20,20 @@ SAMPLE_ROWS = 2_000
 
 def count(database: Database, collection: Collection, seconds: float, ceiling: int) -> RowCount:
     """An exact count if the server gives one in time, or else an estimate."""
-    exact = _within(database, seconds, _count_of(collection, sa.true()))
+    exact = _within(database, collection, seconds, _count_of(collection, sa.true()))
     if exact is not None:
         return RowCount(exact[0], exact=True, at_most=exact[0])
-    with database.reading() as connection:
+    with collection.reading(database) as connection:
         table_rows = database.dialect.estimate_rows(connection, collection.table)
         sample_end = fetch_key(connection, nth_key(collection, None, None, SAMPLE_ROWS, matching=False))
     at_most = None
     if table_rows <= ceiling * 2:  # statistics can be stale, so only a count proves that the table is small
         some = sa.select(sa.literal_column("1")).select_from(collection.table).limit(ceiling + 1).subquery()
-        counted = _within(database, max(seconds, 1), sa.select(sa.func.count()).select_from(some))
+        counted = _within(database, collection, max(seconds, 1), sa.select(sa.func.count()).select_from(some))
         if counted and counted[0] <= ceiling:
             table_rows = at_most = counted[0]
     sampled = sample_end and _within(
-        database, seconds / 6, _count_of(collection, collection.key.between(None, sample_end))
+        database, collection, seconds / 6, _count_of(collection, collection.key.between(None, sample_end))
     )
     share = sampled[0] / SAMPLE_ROWS if sampled and sampled[0] else 1
     return RowCount(round(table_rows * share), exact=False, at_most=at_most)
@@ -44,7 +44,7 @@ def split(database: Database, collection: Collection, rows: int, shards: int) ->
     cuts: list[KeyValue] = []
     while len(cuts) < min(shards, rows) - 1:
         ahead = nth_key(collection, cuts[-1] if cuts else None, None, max(1, rows // shards), matching=True)
-        if (cut := _within(database, 120, ahead)) is None:
+        if (cut := _within(database, collection, 120, ahead)) is None:
             break
         cuts.append(cut)
     return cuts
@@ -81,10 +81,12 @@ def _count_of(collection: Collection, bounds: sa.ColumnElement[bool]) -> sa.Sele
     )
 
 
-def _within(database: Database, seconds: float, select: sa.Select[Any]) -> KeyValue | None:
+def _within(
+    database: Database, collection: Collection, seconds: float, select: sa.Select[Any]
+) -> KeyValue | None:
     """The first row, or None if there is none or the server cut the statement off."""
     try:
-        with database.reading(Limits(statement=seconds)) as connection:
+        with collection.reading(database, Limits(statement=seconds)) as connection:
             return fetch_key(connection, select)
     except sa.exc.DBAPIError as error:
         if faults.classify(database.dialect, error) in {Fault.SLOW, Fault.LOCKED}:

@@ -42,7 +42,7 @@ def index_warning(database: Database, collection: Collection, rows: int) -> str 
 def check_index(database: Database, collection: Collection, rows: int) -> IndexCheck:
     """Explain the statements that the loop issues for a collection of `rows` rows."""
     try:
-        with database.reading(LIMITS) as connection:
+        with collection.reading(database, LIMITS) as connection:
             return _check(connection, collection, rows)
     except sa.exc.DBAPIError as error:
         if faults.classify(database.dialect, error) not in faults.PASSING:
@@ -58,14 +58,14 @@ def _check(connection: sa.Connection, collection: Collection, rows: int) -> Inde
     indexes = _indexes(connection, collection)
     keyed = _has_index(indexes, key.names, collection)
     some_keys = sa.select(*key.raw).limit(1)
-    cursor = fetch_key(connection, some_keys)
+    cursor = fetch_key(connection, some_keys.order_by(*key.order) if keyed else some_keys)
     small = fetch_key(connection, some_keys.offset(SMALL)) is None
     filtered = bool(collection.conditions) or collection.joined
     served = filtered and windows.index_serves_filter(connection, collection)
     access = _worst_access(connection, collection, cursor, keyed=keyed, served=served)
     if access.scans and keyed and not small:
         # From the first row, reading a whole index is as good as seeking. Near the last row it is not.
-        late = fetch_key(connection, some_keys.order_by(*map(sa.desc, key.columns)).offset(SMALL // 2))
+        late = fetch_key(connection, some_keys.order_by(*key.reverse_order).offset(SMALL // 2))
         access = _worst_access(connection, collection, late, keyed=keyed, served=served)
 
     if not (access.scans or access.sorts):

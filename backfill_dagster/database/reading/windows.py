@@ -10,7 +10,8 @@ from sqlalchemy import orm
 
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialects.base import Clause
-from backfill_dagster.database.keys import KeyValue, Raw, raw
+from backfill_dagster.database.key_columns import raw
+from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.selects import LONG_LIST, ListFilter, with_long_lists_inline
 
@@ -39,7 +40,7 @@ class Window:
 
     @property
     def rows(self) -> sa.Select[Any]:
-        return self.collection.unfiltered.where(self.where).order_by(*self.collection.key.columns)
+        return self.collection.unfiltered.where(self.where).order_by(*self.collection.key.order)
 
     @property
     def identities(self) -> sa.Select[Any]:
@@ -57,12 +58,11 @@ class Window:
         return found
 
     def loader_of_stretches(self) -> Callable[[orm.Session, KeyValue | None, KeyValue], dict[KeyValue, Any]]:
-        """Loads the rows with `lower < key <= upper`, by statements that are built only once."""
+        """Loads the rows after one key and up to another, by statements that are built only once."""
         collection, key = self.collection, self.collection.key
-        names = [f"backfill_{end}_{i}" for end in ("upper", "lower") for i in range(len(key.raw))]
-        parameters = [sa.bindparam(name, type_=Raw()) for name in names]
-        up_to = key.compare(parameters[: len(key.raw)], after=False)
-        after = key.compare(parameters[len(key.raw) :], after=True)
+        upper, lower = key.parameters("upper"), key.parameters("lower")
+        names = [parameter.key for parameter in (*upper, *lower)]
+        up_to, after = key.compare(upper, after=False), key.compare(lower, after=True)
         # Between two of the window's keys a range needs no further bounds, but a set of rows does.
         rest = [self.bounds, *self.conditions] if self.retried else self.conditions
         first = collection.loader(collection.unfiltered.where(up_to, self.where))
@@ -84,7 +84,7 @@ def windows_for(collection: Collection, last: KeyValue) -> Windows:
     if not longest or len(longest.values) <= LONG_LIST:
         return RangeWindows(collection, last)
     [first, *more] = collection.key.columns
-    of_the_key = not more and compat.core_element(longest.column) is first
+    of_the_key = not more and collection.key.is_plain and compat.core_element(longest.column) is first
     return (KeyListWindows if of_the_key else ListWindows)(collection, last, longest)
 
 
@@ -94,7 +94,7 @@ def nth_key(
     """The nth key in a range, counting the collection's rows or all of the table's."""
     key = collection.key
     select = collection.only(collection.select, key.raw) if matching else sa.select(*key.raw)
-    return select.where(key.between(lower, upper)).order_by(*key.columns).offset(n - 1).limit(1)
+    return select.where(key.between(lower, upper)).order_by(*key.order).offset(n - 1).limit(1)
 
 
 def fetch_key(connection: sa.Connection, select: sa.Select[Any]) -> KeyValue | None:
@@ -104,7 +104,7 @@ def fetch_key(connection: sa.Connection, select: sa.Select[Any]) -> KeyValue | N
 
 def last_key(connection: sa.Connection, collection: Collection) -> KeyValue | None:
     key = collection.key
-    return fetch_key(connection, sa.select(*key.raw).order_by(*(c.desc() for c in key.columns)).limit(1))
+    return fetch_key(connection, sa.select(*key.raw).order_by(*key.reverse_order).limit(1))
 
 
 def index_serves_filter(connection: sa.Connection, collection: Collection) -> bool:
@@ -168,7 +168,7 @@ class ListWindows:
         started = time.monotonic()
         select = collection.only(collection.select, [*key.raw, raw(self._listed.column).label("listed")])
         rows = connection.execute(
-            select.where(key.between(cursor, self._last)).order_by(*key.columns).limit(size)
+            select.where(key.between(cursor, self._last)).order_by(*key.order).limit(size)
         ).all()
         upper = rows[-1][:-1] if len(rows) == size else self._last
         if collection.joined:  # A join can repeat the last key with more listed values.
@@ -220,12 +220,13 @@ class KeyListWindows(ListWindows):
         key, column = self._collection.key, compat.core_element(self._listed.column)
         values = self._listed.values
         if isinstance(column.type, sa.Integer) and set(map(type, [*values, *self._last])) == {int}:
-            self._keys = [
-                k for k in sorted(zip(set(values))) if (not cursor or cursor < k) and k <= self._last
-            ]
+            listed = set(zip(values))
+            ordered = key.sorted(listed | {self._last, cursor or self._last}, tuple)
+            start, end = ordered.index(cursor) + 1 if cursor else 0, ordered.index(self._last) + 1
+            self._keys = [found for found in ordered[start:end] if found in listed]
         else:
             ahead = sa.case((key.between(cursor, self._last), 1), else_=0)
-            select = sa.select(key.raw[0], column.label(None), ahead).order_by(column)
+            select = sa.select(key.raw[0], column.label(None), ahead).order_by(*key.order)
             rows = connection.execute(select.where(with_long_lists_inline(column.in_(values)))).all()
             self._keys = [row[:1] for row in rows if row[2]]
             self._absent = list(set(values) - {row[1] for row in rows})

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from backfill_dagster.database.dialects.base import BulkUpdate, Column
-from backfill_dagster.database.keys import KeyValue, Raw
+from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.writing.values import ALWAYS_SAFE, check_value, is_expression
 
@@ -19,14 +19,9 @@ FEWEST_IN_BULK = 2
 class Writer:
     def __init__(self, collection: Collection) -> None:
         self._collection = collection
-        identity = collection.identity.raw
-        self._key_parameters = [f"backfill_key_{i}" for i in range(len(identity))]
-        self._update = sa.update(collection.table).where(
-            *(
-                c == sa.bindparam(name, type_=Raw())
-                for c, name in zip(identity, self._key_parameters, strict=True)
-            )
-        )
+        parameters = collection.identity.parameters("key")
+        self._key_parameters = [parameter.key for parameter in parameters]
+        self._update = sa.update(collection.table).where(collection.identity.matches(parameters))
 
     def write(self, connection: sa.Connection, writes: Sequence[Write]) -> None:
         groups: dict[tuple[str, ...], list[Write]] = {}
@@ -56,7 +51,9 @@ class Writer:
             has_expressions |= any(map(is_expression, kinds))
             for value in values if kinds - ALWAYS_SAFE else ():
                 check_value(self._collection, column, value)
-        if len(keys) >= FEWEST_IN_BULK and not has_expressions:
+        identity = self._collection.identity
+        by_literals = identity.is_plain or not any(map(identity.has_no_literal, keys))
+        if len(keys) >= FEWEST_IN_BULK and by_literals and not has_expressions:
             bulk = self._bulk_update(connection.dialect, keys, columns, ordered=ordered)
             if bulk and (count := self._collection.dialect.update_in_bulk(connection, bulk)) is not None:
                 return count

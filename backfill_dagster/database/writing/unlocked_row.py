@@ -14,7 +14,8 @@ from sqlalchemy import orm
 from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.keys import Key, KeyValue, Raw, raw
+from backfill_dagster.database.key_columns import raw
+from backfill_dagster.database.keys import Key, KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.writing.other_rows import as_loaded, differ
 from backfill_dagster.database.writing.session import BatchSession
@@ -34,9 +35,9 @@ class ByIdentity:
 
     def __init__(self, select: sa.Select[Any], identity: Key, reader: Callable[[Any], Reader]) -> None:
         self._select, self._identity, self._reader = select, identity, reader
-        self._names = [f"backfill_identity_{i}" for i in range(len(identity.raw))]
-        pairs = zip(identity.raw, self._names, strict=True)
-        self._one = reader(select.where(*(c == sa.bindparam(name, type_=Raw()) for c, name in pairs)))
+        parameters = identity.parameters("identity")
+        self._names = [parameter.key for parameter in parameters]
+        self._one = reader(select.where(identity.matches(parameters)))
         # Drivers take longer over hundreds of parameters than the server takes to find the rows.
         numbers = sa.bindparam(self._names[0], type_=sa.BigInteger, expanding=True, literal_execute=True)
         self._by_numbers = reader(select.where(identity.raw[0].in_(numbers)))

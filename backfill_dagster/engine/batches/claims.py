@@ -109,6 +109,7 @@ class WindowClaims:
     def _take(self, step: Step, may_claim: Callable[[Checkpoint], bool], assumed: Checkpoint | None) -> None:
         worker, connection = self._worker, self._worker.connection
         with worker.transaction(worker.waiting_limits):
+            worker.on_begin()
             if step.may_have_committed and self._did_commit(step):
                 return
             step.may_have_committed, step.following = False, None

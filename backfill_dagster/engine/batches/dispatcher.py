@@ -66,6 +66,7 @@ class Dispatcher:
         self._batch_fence, self._between_transactions = batch_fence, between_transactions
         self._slots = Slots(worker, self._rate)
         self._group_size, self._quick_calls = 1, 0
+        self._went_through = False  # A row has been performed and saved since the last undecided error.
         self._call_turn: Turn | None = None  # Of the rows that are being claimed.
 
     @property
@@ -196,6 +197,7 @@ class Dispatcher:
             self._slots.start(group, self._claims, self._call_turn)
 
     def _report(self, result: BatchResult) -> None:
+        self._went_through |= result.counters.processed > 0
         self._supervisor.settled(result)
         self._ending |= self._retrying(self._supervisor.should_end_batch)
 
@@ -226,7 +228,12 @@ class Dispatcher:
     def _note_error(self, error: BaseException) -> None:
         """Some errors are not the row's alone, and fail the attempt once the row is settled."""
         interrupted = isinstance(error, BatchTimeout) and self._worker.settings.concurrency == 1
-        if interrupted or faults.classify(self._worker.database.dialect, error) is Fault.BUG:
+        dialect = self._worker.database.dialect
+        is_bug = faults.classify(dialect, error) is Fault.BUG
+        # An effect cannot be tried on other rows, so the row before it has to show that the code works.
+        if is_bug and self._went_through and faults.is_undecided(dialect, error):
+            self._went_through = False
+        elif interrupted or is_bug:
             self._end_with(error)
 
     def _end_with(self, error: BaseException) -> None:

@@ -4,14 +4,18 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+import sqlalchemy as sa
+
 from backfill_dagster.backfill import Backfill, BatchBackfill, RowBackfill, overrides
+from backfill_dagster.database import faults
+from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.writing.other_rows import OtherRows
 from backfill_dagster.database.writing.second_session import refusing_second_sessions
 from backfill_dagster.database.writing.session import BatchSession, batch_session, run_hook
 from backfill_dagster.database.writing.statement_guard import StatementGuard
-from backfill_dagster.engine.batches.outcome import Outcome
+from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
 from backfill_dagster.engine.batches.rows import RowHandler
 from backfill_dagster.engine.batches.sql import SqlHandler
 from backfill_dagster.settings import Settings
@@ -82,12 +86,22 @@ class LockingHandler(Handler):
             self._other_rows.begin_batch(guard.connection)
             try:
                 self._hook(session, "before_batch")
+                unlockable = row_policies.unlockable(guard.connection, window)
                 with refusing_second_sessions(guard, self._collection.table.name):
-                    outcome = self._work.handle(session, window, seconds)
+                    outcome = self._handle(session, window, seconds)
                 self._hook(session, "after_batch")
             except Exception:
                 if guard.interruption:
                     raise guard.interruption from None
                 raise
         self._other_rows.end_batch()
+        outcome.failed |= unlockable
         return Handled(outcome, whole=not outcome.ended_at)
+
+    def _handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
+        try:
+            return self._work.handle(session, window, seconds)
+        except sa.exc.DBAPIError as error:
+            if faults.is_undecided(self._collection.dialect, error):
+                raise WindowFailed(error) from None
+            raise

@@ -120,7 +120,7 @@ class _KeyOrder:
         present = list(found)
         if len(identities) > MOST_KEYS:
             with suppress(TypeError):  # SQLite allows a column to mix types.
-                present = sorted(found, key=found.__getitem__)
+                present = self._collection.key.sorted(found, found.__getitem__)
             present = self._merge_sort(present)
         return [identity for identity in identities if identity not in found] + present
 
@@ -149,10 +149,10 @@ class _KeyOrder:
         """The key of each row that still exists, in the server's order."""
         identity, key, wanted = self._collection.identity, self._collection.key, set(rows)
         select = sa.select(*(column.label(None) for column in (*identity.raw, *key.raw)))
-        select = select.where(next(identity.among(rows), sa.false())).order_by(*key.columns)
+        select = select.where(next(identity.among(rows), sa.false())).order_by(*key.order)
 
         def read() -> dict[KeyValue, KeyValue]:
-            with self._database.reading() as connection:
+            with self._collection.reading(self._database) as connection:
                 width = len(identity.columns)
                 return {
                     row[:width]: row[width:] for row in connection.execute(select) if row[:width] in wanted

@@ -12,16 +12,27 @@ from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.engine.batches.dispatcher import Dispatcher, Supervisor
-from backfill_dagster.engine.batches.effects import Claims, EffectHandler
+from backfill_dagster.engine.batches.effects import Claims, EffectHandler, keys_in
 from backfill_dagster.engine.batches.handlers import Handled, Handler, LockingHandler
 from backfill_dagster.engine.batches.outcome import Outcome, WindowFailed
 from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.state import failures
 from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.lease import Checkpoint
+
+ROWS_LOOKED_AHEAD = 1_000
+FEW_ROWS = 3
+
+
+class _Tried(Exception):
+    """Rolls back a row that was only being tried."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
 
 
 def handler_for(backfill: Backfill, collection: Collection, claims: Claims) -> Handler:
@@ -53,6 +64,12 @@ class Pipeline:
         self._calls_procedures = False
 
     def run(self, batch: PendingBatch) -> BatchResult:
+        if (
+            batch.blamed
+            and faults.is_undecided(self._dialect, batch.blamed[1])
+            and not self._others_get_through(batch.blamed[0])
+        ):
+            raise batch.blamed[1]
         pass_, ahead, began = self._worker.pass_, self._choose_ahead(batch.size), time.monotonic()
         with self._transaction:
             opened = self._fence()
@@ -74,6 +91,7 @@ class Pipeline:
             else:
                 handled = self.handler.run(self._worker.guard, window, batch.seconds)
 
+            row_policies.refuse_new_ones(self._connection, window.collection)
             result = self._checkpoint(window, handled)
             result.commit_seconds = self._commit()
         result.seconds = time.monotonic() - locked_at
@@ -82,11 +100,40 @@ class Pipeline:
     def close(self) -> None:
         self._dispatcher.close()
 
+    def _others_get_through(self, failed: KeyValue) -> bool:
+        """Tries some of the next rows, ever further ahead, and rolls each back.
+
+        An error that they all meet is the code's or the schema's. If hardly any rows are left, those that
+        have been processed decide. A retry has only rows that have been blamed before.
+        """
+        worker = self._worker
+        with self._transaction:
+            window = worker.pass_.window(self._connection, self._fence(), ROWS_LOOKED_AHEAD)
+            others = [identity for identity in keys_in(self._connection, window) if identity != failed]
+        if window.retried:
+            return True
+        spread = [others[2**step - 1] for step in range(len(others).bit_length())]
+        for identity in dict.fromkeys([*spread, *others[-1:]]):
+            alone = replace(window, bounds=window.collection.identity.equal_to(identity), size=1)
+            try:
+                with self._transaction:
+                    self._fence()
+                    raise _Tried(self.handler.run(worker.guard, alone, float("inf")).outcome)
+            except _Tried as tried:
+                if tried.outcome.processed:
+                    return True
+            except (WindowFailed, sa.exc.DBAPIError) as error:
+                if faults.classify(self._dialect, error) in faults.PASSING:
+                    raise
+        with worker.target.store.reading() as state:
+            return len(others) < FEW_ROWS and state.shards.total(worker.run.id).processed > 0
+
     def _choose_ahead(self, size: int) -> tuple[KeyValue | None, Window] | None:
         """Where the batch's reads will take locks, the search for its window has a transaction of its own."""
         if not self._limits.current_reads:
             return None
         with self._worker.fenced() as opened:
+            self._worker.on_begin()
             return opened.cursor, self._worker.pass_.window(self._connection, opened, size)
 
     def _fence(self) -> Checkpoint:
@@ -96,6 +143,7 @@ class Pipeline:
             self._transaction.enter_context(self._dialect.preventing_commits(self._connection))
         elif self._dialect.procedures_commit:
             worker.guard.on_call = self._restart_for_procedure
+        worker.on_begin()
         self._opened = worker.lease.open(self._connection)
         return self._opened
 
@@ -148,7 +196,9 @@ class Pipeline:
         try:
             self._transaction.close()
         except sa.exc.DBAPIError as error:
-            if faults.classify(self._dialect, error) is Fault.ROW:  # A deferred constraint fails only now.
+            # A deferred constraint or trigger fails only now.
+            undecided = self.handler.holds_locks and faults.is_undecided(self._dialect, error)
+            if undecided or faults.classify(self._dialect, error) is Fault.ROW:
                 raise WindowFailed(error) from None
             raise
         return time.monotonic() - started

@@ -15,6 +15,7 @@ from backfill_dagster.backfill import in_app_context
 from backfill_dagster.database.connect import roll_back
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.writing import commit_listeners
+from backfill_dagster.database.writing.on_begin import call_on_begin
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.unlocked_row import UnlockedSession
 from backfill_dagster.engine.batches.call_rate import CallRate, Turn
@@ -88,6 +89,7 @@ class Slot:
         self._guard.reset(in_transaction=False)
         try:
             self._database.dialect.begin(connection, self._limits, write=False)
+            call_on_begin(self._worker.backfill, self._guard)
             group.load(session)
             session.leave_transaction()
             connection.rollback()  # Not even a read lock is held during the call.
@@ -99,6 +101,7 @@ class Slot:
     def _begin(self, write: bool) -> None:
         self._database.dialect.begin(self._guard.connection, self._limits, write=write)
         self._guard.in_transaction |= write
+        call_on_begin(self._worker.backfill, self._guard)
 
     def _confirm(self, group: Group, claims: WindowClaims) -> None:
         connection, lease = self._guard.connection, self._worker.lease

@@ -12,7 +12,7 @@ from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
-from backfill_dagster.database.reading import selects
+from backfill_dagster.database.reading import row_policies, selects
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.statements import Statement
@@ -66,7 +66,7 @@ class WindowBatch:
         with self._guard.watch(on=False):
             self._outcome.load = max(self._outcome.load, fit_in_memory(self._connection, self._window))
         for among in collection.identity.among(self._pin()):
-            select = collection.unfiltered.where(among).order_by(*collection.key.columns)
+            select = collection.unfiltered.where(among).order_by(*collection.key.order)
             rows += collection.load(self._session, select).values()
         if self._session.is_customized and not self._outcome.changed and len(rows) < len(self._keys):
             raise self._guard.interrupt(
@@ -166,11 +166,11 @@ class WindowBatch:
 
     def _finish(self) -> None:
         collection, connection, where = self._collection, self._connection, self._window.where
-        alone = self._held_back if collection.plain else None
+        alone = self._held_back if collection.plain and not collection.has_policies else None
         if alone is not None and collection.dialect.lock_before_range_write(
             connection, collection.table, where
         ):
-            self._outcome.processed = self._outcome.changed = connection.execute(alone.where(where)).rowcount
+            self._outcome.processed = self._outcome.changed = self._send(alone.where(where))
         else:
             self._pin()
 
@@ -204,8 +204,16 @@ class WindowBatch:
     def _write(self, statement: sa.Update | sa.Delete) -> None:
         with self._guard.watch(on=False):
             for among in self._collection.identity.among(self._identities or []):
-                self._connection.execute(statement.where(among))
+                self._send(statement.where(among))
+            if isinstance(statement, sa.Delete):
+                row_policies.check_deleted(self._connection, self._collection, self._identities or [])
         self._note_write()
+
+    def _send(self, statement: sa.Update | sa.Delete) -> int:
+        key, dialect = self._collection.key, self._collection.dialect
+        if key.descending and isinstance(statement, sa.Delete):
+            return self._connection.execute(dialect.deleting_in_order(statement, key.order)).rowcount
+        return self._connection.execute(statement).rowcount
 
     def _on_statement(self, sent: Statement) -> None:
         self._pin()

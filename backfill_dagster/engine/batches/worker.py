@@ -14,6 +14,7 @@ from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.writing.commit_listeners import telling_listeners
+from backfill_dagster.database.writing.on_begin import call_on_begin
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.engine.batches.passes import Pass
 from backfill_dagster.engine.launch import Launch
@@ -98,6 +99,10 @@ class Worker:
         with self.transaction(limits):
             yield self.lease.open(self.connection)
 
+    def on_begin(self) -> None:
+        """Call first in a transaction that reads or writes the user's rows."""
+        call_on_begin(self.backfill, self.guard)
+
     def close(self, opened: Checkpoint, counters: Counters, **columns: Any) -> None:
         """End the fenced work without moving the pass."""
         self.lease.close(self.connection, opened, counters, **columns)
@@ -119,6 +124,5 @@ class Worker:
         self.close(opened, counters, **columns)
 
     def failure(self, identity: KeyValue, error: BaseException, *, in_doubt: bool = False) -> Failure:
-        return Failure(
-            identity, self.target.describe(error), faults.trace(error, self.target.secrets), in_doubt, error
-        )
+        described = faults.describe(self.database.dialect, error, self.target.secrets, of_a_row=True)
+        return Failure(identity, described, faults.trace(error, self.target.secrets), in_doubt, error)

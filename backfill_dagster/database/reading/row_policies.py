@@ -1,0 +1,64 @@
+"""PostgreSQL's row policies hide rows without an error, so a run could end as done without seeing them."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.errors import InvalidBackfill
+
+NOT_LOCKABLE = "a row policy lets this role read the row, but not update it"
+
+
+def apply_to(connection: sa.Connection, collection: Collection) -> bool:
+    """Whether policies bind this role in any table that the collection, which is known to be valid, reads."""
+    if connection.dialect.name != "postgresql":
+        return False
+    savepoint = connection.begin_nested()
+    try:
+        # With this off, the server raises an error where it would have applied a policy.
+        connection.exec_driver_sql("SET LOCAL row_security = off")
+        connection.execute(collection.select.limit(0))
+    except sa.exc.DBAPIError as error:
+        if error.orig is None or collection.dialect.code(error.orig) != "42501":
+            raise
+        return True
+    finally:
+        savepoint.rollback()
+    return False
+
+
+def refuse_new_ones(connection: sa.Connection, collection: Collection) -> None:
+    """A batch asks this last. Its locks then keep policies from being turned on before it commits."""
+    if connection.dialect.name == "postgresql" and not collection.has_policies:
+        table = connection.dialect.identifier_preparer.format_table(collection.table).replace("%%", "%")
+        if connection.exec_driver_sql("SELECT row_security_active(%s::text)", (table,)).scalar():
+            raise refusal(collection)
+
+
+def refusal(collection: Collection) -> InvalidBackfill:
+    return InvalidBackfill(
+        f"Row policies apply to this role in {collection.table.name} or a table that the collection reads, "
+        "so rows may be hidden from the run. Connect as a role with BYPASSRLS. If the policies are meant to "
+        "choose the rows, set `row_security = True`, and set what they read in `on_begin`."
+    )
+
+
+def unlockable(connection: sa.Connection, window: Window) -> dict[KeyValue, BaseException]:
+    """The window's rows that a lock passes over. One that has just come or gone is seen only once."""
+    if not window.collection.has_policies:
+        return {}
+    select = window.identities
+    before, locked, after = (
+        set(map(tuple, connection.execute(statement)))
+        for statement in (select, window.collection.locking(select), select)
+    )
+    return {identity: PermissionError(NOT_LOCKABLE) for identity in (before & after) - locked}
+
+
+def check_deleted(connection: sa.Connection, collection: Collection, rows: Sequence[KeyValue]) -> None:
+    for among in collection.identity.among(rows) if collection.has_policies else ():
+        if connection.execute(sa.select(*collection.identity.raw).where(among).limit(1)).first():
+            raise PermissionError("a row policy or a trigger kept the row from being deleted")
