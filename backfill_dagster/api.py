@@ -76,7 +76,8 @@ def _set_up(cls: type[Backfill], given: Mapping[str, Any]) -> Iterator[Mapping[s
     """The resources that the class asks for. Dagster's own kinds are set up as in a job."""
     if missing := set(cls.required_resource_keys) - set(given):
         raise InvalidInput(f"{cls.name} needs the resource {min(missing)!r}. Pass it in `resources`.")
-    wanted = {key: given[key] for key in cls.required_resource_keys}
+    keys = {key for each in (cls, *cls.after) for key in each.required_resource_keys}
+    wanted = {key: given[key] for key in keys & given.keys()}
     if not any(
         kind.__module__.startswith("dagster.") for value in wanted.values() for kind in type(value).__mro__
     ):

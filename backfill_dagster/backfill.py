@@ -45,6 +45,8 @@ class Backfill:
     row_security: ClassVar[bool] = False  # The role's row policies are meant to choose the rows.
     Params: ClassVar[Any] = None  # a pydantic model
     recurring: ClassVar[bool] = False
+    catch_up: ClassVar[bool] = False  # pass over the collection again until nothing matches
+    private_columns: ClassVar[Sequence[str]] = ()  # no report shows their values
     cron: ClassVar[str | None] = None
     cron_timezone: ClassVar[str] = "UTC"
     after: ClassVar[Sequence[type[Backfill]]] = ()
@@ -254,6 +256,7 @@ def check_class(cls: type[Backfill]) -> None:
         (isinstance(cls.required_resource_keys, str), 'needs a set for `required_resource_keys`: {"mailer"}'),
         (in_bulk and overrides(cls, "perform"), "has both `perform` and `perform_batch`. Remove one"),
         (isinstance(cls.key, str), f'needs a tuple for its key: `key = ("{cls.key}",)`'),
+        (isinstance(cls.private_columns, str), 'needs a tuple for `private_columns`, such as ("email",)'),
         (cls.cron and not cls.recurring, "has a `cron` but would run only once. Add `recurring = True`"),
         (
             getattr(cls, "ledger_scope", "run") not in {"backfill", "run"},

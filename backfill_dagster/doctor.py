@@ -15,8 +15,10 @@ from backfill_dagster.database.dialects import replica_position
 from backfill_dagster.database.dialects.base import Fault, Limits
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.index_check import SMALL, check_index
+from backfill_dagster.database.reading.private_columns import PrivateColumns
 from backfill_dagster.dry_run.rollback_only import rollback_only, rollback_only_deployment
 from backfill_dagster.dry_run.side_effects import SideEffects
+from backfill_dagster.engine.code_changes import earlier_code
 from backfill_dagster.engine.pacing import replicas_of, throttle_settings
 from backfill_dagster.engine.target import Deployment, Target, all_targets, read_collection
 from backfill_dagster.errors import BackfillError, InvalidInput
@@ -160,8 +162,13 @@ def _walk(target: Target, backfill: Backfill) -> Verdicts:
     locking = collection.locking(collection.only(collection.select, collection.identity.raw)).limit(0)
     if refusal := _refusal_of(target.database, locking, collection):
         yield "problem", f"This role cannot lock rows of {collection.table.name}: {refusal}. Grant it UPDATE."
-    with target.database.reading(LIMITS) as connection:
-        rival = rival_state(target.database, connection, target.scope, collection.table)
+    PrivateColumns(collection, backfill.private_columns)  # It refuses a misspelt name.
+    with target.store.reading(LIMITS) as state:
+        rival = rival_state(target.database, state.connection, target.scope, collection.table)
+        run = state.runs.unfinished(target.scope)
+        other_code = run and earlier_code(state, run, target.cls)
+    if other_code:
+        yield "warning", other_code
     if rival:
         yield "problem", rival
 

@@ -13,6 +13,9 @@ NEW_RUN_ONLY = {"dry_run", "samples", "resume", "fresh", "force", "shards"}
 _METAVARS = {"backoff": "SECONDS[,...]", "retry_until": "TIME"}
 
 tenant = click.option("--tenant", help="The tenant, for a backfill that has them.")
+params = click.option(
+    "--param", "pairs", metavar="KEY=VALUE", multiple=True, help="A parameter; @FILE reads the value."
+)
 all_tenants = click.option("--all-tenants", is_flag=True, help="Every tenant, one after another.")
 keys = click.option("--key", "keys", metavar="KEY", multiple=True, help="A row's key as listed. Repeatable.")
 queue = click.option("--queue", is_flag=True, help="Store a request for Dagster's daemon, and return.")

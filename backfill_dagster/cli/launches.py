@@ -27,9 +27,7 @@ from backfill_dagster.status import Summary, counted
 
 @click.command()
 @click.argument("name")
-@click.option(
-    "--param", "pairs", metavar="KEY=VALUE", multiple=True, help="A parameter; @FILE reads the value."
-)
+@flags.params
 @flags.tenant
 @flags.all_tenants
 @flags.queue

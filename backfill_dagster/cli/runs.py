@@ -106,14 +106,16 @@ def _brief(value: object) -> str:
 
 @click.command()
 @click.argument("name")
+@flags.params
 @flags.tenant
 @reports
-def require(name: str, tenant: str | None) -> Report:
+def require(name: str, pairs: tuple[str, ...], tenant: str | None) -> Report:
     """Fail unless a backfill is done for every tenant."""
     location = Location()
     cls = location.catalog.get(name)
     subject = name if tenant is None else open_target(cls, location.deployment, tenant).scope
-    unfinished = [summary.sentence() for summary in dependencies.not_done(cls, location.deployment, tenant)]
+    summaries = dependencies.not_done(cls, location.deployment, tenant, flags.read_params(pairs))
+    unfinished = [summary.sentence() for summary in summaries]
     data = {"name": name, "done": not unfinished, "unfinished": unfinished}
     return Report(data, text.lines(unfinished or [f"{subject} is done."]), not unfinished)
 

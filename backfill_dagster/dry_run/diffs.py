@@ -1,5 +1,6 @@
 """What one row's handler did: its row before and after, and its writes elsewhere."""
 
+import json
 import operator
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ from backfill_dagster.database import json_numbers
 from backfill_dagster.database.key_columns import KeyColumn
 from backfill_dagster.database.keys import Key, KeyValue
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.private_columns import HIDDEN, PrivateColumns
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.dry_run.report import Change
 from backfill_dagster.privacy import scrub
@@ -41,11 +43,18 @@ def stored_row(connection: sa.Connection, collection: Collection, identity: KeyV
     return row
 
 
-def changes_between(before: dict[str, Any], after: dict[str, Any], secrets: list[str]) -> list[Change]:
+def changes_between(
+    before: dict[str, Any], after: dict[str, Any], private: PrivateColumns, secrets: list[str]
+) -> list[Change]:
+    """The changes as a report may show them."""
+    secrets = [*secrets, *private.texts_in(before), *private.texts_in(after)]
+    secrets += [json.dumps(secret, ensure_ascii=plain)[1:-1] for secret in secrets for plain in (True, False)]
     changes = []
     for column, value in after.items():
         old, new = _shown(before.get(column)), _shown(value)
-        if old != new:
+        if old != new and private.hides(column, before.get(column), value):
+            changes.append(Change(column=column, before=HIDDEN, after=HIDDEN))
+        elif old != new:
             old, new = scrub(old, secrets), scrub(new, secrets)
             # Two long values that begin alike are shown from where they part.
             alike = sum(1 for _ in takewhile(bool, map(operator.eq, old, new, strict=False)))

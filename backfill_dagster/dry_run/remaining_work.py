@@ -9,6 +9,7 @@ from backfill_dagster.advice import NextStep, Wording, advised
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading import windows
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.engine.code_changes import earlier_code
 from backfill_dagster.engine.plan import LaunchPlan, Objection
 from backfill_dagster.errors import Refused
 from backfill_dagster.policy.guards import RowCount
@@ -85,6 +86,11 @@ def _rest_of_run(plan: LaunchPlan, remaining: RemainingWork, run: Run) -> None:
         stored = state.summaries.of_run(run.id, params=False)
         remaining.run, remaining.live = run, bool(stored.workers)
         remaining.stretches = unwalked_ranges(state.connection, run.id)
+        other_code = earlier_code(state, run, plan.launch.target.cls)
+    if plan.backfill.catch_up:  # Whatever matches is left, on either side of the cursor.
+        with collection.reading(database) as connection:
+            last = windows.last_key(connection, collection)
+        remaining.stretches = [(None, last)] if last else []
     rest = copy.copy(collection)
     rest.select, rest.lists = collection.select.where(within(collection, remaining.stretches)), []
     remaining.count = plan.count_rows(rest)
@@ -93,6 +99,8 @@ def _rest_of_run(plan: LaunchPlan, remaining: RemainingWork, run: Run) -> None:
     )
     rows = counted(stored.processed, "row")
     remaining.sentence = f"Run {run.id} is {stored.status} after {rows}. {then} the rest."
+    if other_code:
+        remaining.sentence += f" {other_code}"
     if remaining.live and remaining.stretches:
         # Rows at the cursor are locked, and changed a moment later. Start far ahead of it.
         cursor, last = remaining.stretches[-1]

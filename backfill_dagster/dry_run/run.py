@@ -21,7 +21,7 @@ from backfill_dagster.engine.plan import plan
 from backfill_dagster.engine.target import Target, refusing_errors
 from backfill_dagster.errors import Refused
 from backfill_dagster.privacy import scrub
-from backfill_dagster.status import Summary, counted
+from backfill_dagster.status import Status, Summary, counted
 
 SECONDS_IN_ALL = 4.2
 TIMING_SECONDS = (0.4, 1.5)  # the least and the most
@@ -89,7 +89,8 @@ def _run(launch: Launch, side_effects: SideEffects, wording: Wording) -> DryRunR
     duration = timer.estimate(remaining.count.rows - sample_rows.in_ledger, sampler.seconds_per_row)
     if timer.failed:
         runner.warn(f"{timer.failed:,} of the {counted(timer.tried, 'timed row')} did not get through.")
-    runner.try_hook("after_run")
+    if not (remaining.run and (remaining.run.reopened or remaining.run.status is Status.COMPLETED)):
+        runner.try_hook("after_run")
     runner.try_hook("verify")
     return DryRunReport(
         name=target.scope.name,

@@ -49,6 +49,8 @@ class DryRunner:
         self.target, self.remaining, self.side_effects = target, remaining, side_effects
         self.database, self.dialect = target.database, target.database.dialect
         self.backfill, self.collection, self.settings = plan.backfill, plan.collection, plan.settings
+        self.private = plan.private_columns
+        self.private_texts: list[str] = []  # Of the sampled rows, which an error may quote.
         self.warnings: list[str] = []
         self._largest = 0, 0  # The rows and statements of the largest batch.
         self.limits = Limits(
@@ -79,7 +81,8 @@ class DryRunner:
 
     def describe(self, error: BaseException) -> str:
         place = faults.place(error)
-        return cut(self.target.describe(error), length=LONGEST_ERROR) + (place and f" (at {place})")
+        described = faults.describe(self.dialect, error, [*self.target.secrets, *self.private_texts])
+        return cut(described, length=LONGEST_ERROR) + (place and f" (at {place})")
 
     @contextmanager
     def transaction(self) -> Iterator[tuple[RollbackOnlyTransaction, StatementGuard]]:

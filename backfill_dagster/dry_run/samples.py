@@ -8,6 +8,7 @@ from backfill_dagster.database import faults
 from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading import row_policies
+from backfill_dagster.database.reading.private_columns import HIDDEN
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction
 from backfill_dagster.database.writing.statement_guard import StatementGuard
@@ -108,6 +109,7 @@ class Sampler:
             if connection.execute(ahead).first() is None:
                 return None
         before = diffs.stored_row(connection, collection, identity)
+        runner.private_texts += runner.private.texts_in(before)
         savepoint = connection.begin_nested()
         try:
             with diffs.counting_writes(transaction, collection) as writes:
@@ -129,7 +131,7 @@ class Sampler:
             return self._failed(identity, error)
         savepoint.commit()
         after = diffs.stored_row(connection, collection, identity)
-        changes = diffs.changes_between(before, after, self._secrets)
+        changes = diffs.changes_between(before, after, runner.private, self._secrets)
         return Sample(
             key=self._label(identity),
             outcome="changed" if changes else "no change" if after else "deleted",
@@ -161,6 +163,8 @@ class Sampler:
         return Sample(key=key, outcome="would fail", error=described)
 
     def _label(self, identity: KeyValue) -> str:
+        if any(map(self._runner.private.hides, self._runner.collection.identity.names)):
+            return HIDDEN
         return diffs.cut(scrub(failures.label(identity), self._secrets))
 
 

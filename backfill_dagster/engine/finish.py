@@ -1,28 +1,37 @@
 """The last step of a launch: complete the run once every shard is finished, and verify it."""
 
 from backfill_dagster.backfill import overrides
-from backfill_dagster.database import faults
+from backfill_dagster.database import keys
+from backfill_dagster.database.reading import windows
 from backfill_dagster.database.writing.session import run_hook
-from backfill_dagster.engine.batches.worker import HeldShard
+from backfill_dagster.engine import verification
+from backfill_dagster.engine.batches.worker import HeldShard, Slice
 from backfill_dagster.engine.launch import Launch
-from backfill_dagster.engine.shard import WHOLE_RUN, attempt, retry_rows
+from backfill_dagster.engine.plan import changed_walk, refuse
+from backfill_dagster.engine.shard import WHOLE_RUN, attempt, retry_rows, walk
 from backfill_dagster.engine.start import run_of
-from backfill_dagster.engine.target import HOOK_LIMITS, objection_in, session_on
+from backfill_dagster.engine.target import HOOK_LIMITS, read_collection, session_on
 from backfill_dagster.events import EventKind
-from backfill_dagster.privacy import scrub
+from backfill_dagster.policy.catching_up import falls_behind
 from backfill_dagster.state import failures
 from backfill_dagster.state.counters import Counters
 from backfill_dagster.state.ledger import Ledger
 from backfill_dagster.state.store import StateTransaction
-from backfill_dagster.status import Status, Stop, Summary
+from backfill_dagster.status import Status, Stop, Summary, counted
 
 
 def finish(launch: Launch) -> Summary:
-    run = run_of(launch)
-    with launch.target.store.reading() as state:
-        walked = all(shard.finished for shard in state.shards.of_run(run.id))
-    if walked and not run.verified:
-        attempt(launch, run, WHOLE_RUN if run.status is Status.COMPLETED else 0, _complete)
+    run, slice_ = run_of(launch), Slice()
+    while True:
+        with launch.target.store.reading() as state:
+            walked = all(shard.finished for shard in state.shards.of_run(run.id))
+        if walked and not run.verified:
+            attempt(launch, run, WHOLE_RUN if run.status is Status.COMPLETED else 0, _complete)
+        elif run.passes and not walked:
+            walk(launch, 0, slice_)
+        run = run_of(launch)
+        if not (run.passes and run.status is Status.RUNNING and not run.stop_request):
+            break
     summary = launch.summary_of(run.id)
     if summary.status is Status.COMPLETED:
         launch.answer_request()
@@ -31,19 +40,12 @@ def finish(launch: Launch) -> Summary:
 
 def verify(held: HeldShard) -> None:
     """A completed run with no rows left over is done once `verify` passes."""
-    target, backfill, problem = held.launch.target, held.backfill, None
-    with target.store.reading(HOOK_LIMITS) as state:
+    target = held.launch.target
+    with target.store.reading() as state:
         run = state.runs.get(held.run.id)
         if run.status is not Status.COMPLETED or run.verified or state.shards.total(run.id).left_over:
             return
-        try:
-            with session_on(backfill, target.database, state.connection) as session:
-                problem = objection_in(run_hook(session, backfill.verify))
-        except Exception as error:
-            if faults.classify(target.database.dialect, error) in faults.PASSING:
-                raise
-            problem = target.describe(error)
-    problem = problem and f"`verify` did not pass: {scrub(problem, target.secrets).rstrip('.')}."
+    problem = verification.problem_with(target, held.backfill)
     with target.transaction() as state:
         state.runs.update(run, verified=not problem, verify_problem=problem)
         _record_completion(state, state.summaries.of_run(run.id, params=False), held.launch)
@@ -56,11 +58,13 @@ def _complete(held: HeldShard) -> Stop | None:
         doubts = state.failed_rows.doubts_of(held.run.id) if idempotent else {}
     if stop := retry_rows(held, doubts):
         return stop
+    if backfill.catch_up and held.run.status is Status.RUNNING and _begin_pass(held):
+        return None
     with target.transaction(HOOK_LIMITS) as state:
         run = state.runs.get(held.run.id)
         going_on = run.status is Status.RUNNING and not run.stop_request
         if going_on and held.lease.note(state.connection, in_flight=None):  # This is the fence.
-            if overrides(backfill, "after_run"):
+            if overrides(backfill, "after_run") and not run.reopened:
                 with session_on(backfill, target.database, state.connection, ddl=True) as session:
                     run_hook(session, backfill.after_run)
             state.runs.change_status(run, Status.COMPLETED)
@@ -71,6 +75,30 @@ def _complete(held: HeldShard) -> Stop | None:
                 _record_completion(state, summary, held.launch)
     verify(held)
     return None
+
+
+def _begin_pass(held: HeldShard) -> bool:
+    """Give the first shard the whole collection again, unless it has no new row or the application wins."""
+    target, run = held.launch.target, held.run
+    collection = read_collection(target, held.backfill)
+    refuse(changed_walk(run, collection))
+    with target.store.reading() as state:
+        listed = state.failed_rows.keys_of(run.id)
+    if not (rows := verification.matching_rows(target, collection, without=listed)):
+        return False
+    if falls_behind(passes := [*(run.passes or ()), rows]):
+        return False
+    with target.transaction() as state:
+        collection.on_begin(state.connection)
+        last = windows.last_key(state.connection, collection)
+        whole = {"cursor_key": None, "last_key": last and keys.encode(last), "finished": False}
+        if not (last and held.lease.note(state.connection, **whole)):
+            return False
+        counts = state.shards.total(run.id)
+        state.runs.update(run, passes=passes, total=counts.tried + counts.skipped + rows)
+        message = f"Catching up with {counted(rows, 'row')} in pass {len(passes)}."
+        state.record_event(EventKind.NOTE, run.id, message)
+    return True
 
 
 def _clear_answered_doubts(state: StateTransaction, ledger_scope: str) -> None:

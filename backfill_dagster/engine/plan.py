@@ -16,7 +16,8 @@ from backfill_dagster.advice import Advice, NextStep
 from backfill_dagster.backfill import Backfill, overrides
 from backfill_dagster.database.reading import counting
 from backfill_dagster.database.reading.collection import Collection
-from backfill_dagster.engine.dependencies import not_done
+from backfill_dagster.database.reading.private_columns import PrivateColumns
+from backfill_dagster.engine.dependencies import waited_for
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Target, ask, objection_in, read_collection, refusing_errors
 from backfill_dagster.errors import InvalidInput, Refused
@@ -67,6 +68,10 @@ class LaunchPlan:
         return read_collection(self.launch.target, self.backfill)
 
     @cached_property
+    def private_columns(self) -> PrivateColumns:
+        return PrivateColumns(self.collection, self.backfill.private_columns)
+
+    @cached_property
     def count(self) -> RowCount:
         """The rows of a new run."""
         return self.count_rows(self.collection)
@@ -82,7 +87,7 @@ class LaunchPlan:
 
     @cached_property
     def guard_objections(self) -> list[Objection]:
-        return guard_objections(self.launch.target, self.backfill)
+        return guard_objections(self.launch.target, self.backfill, new_run=self.action == "start")
 
     @cached_property
     def freeze(self) -> str | None:
@@ -169,8 +174,11 @@ def plan_in(state: State, launch: Launch) -> LaunchPlan:
     return _take_up(state, launch, same)
 
 
-def guard_objections(target: Target, backfill: Backfill) -> list[Objection]:
-    """The guards that hold for every launch, and that `force` does not pass."""
+def guard_objections(target: Target, backfill: Backfill, *, new_run: bool = False) -> list[Objection]:
+    """The guards that hold for every launch, and that `force` does not pass.
+
+    Only a new run has earlier backfills verified again, since its own work may undo what they check.
+    """
     objections = []
     if _inside_migration():
         reason = (
@@ -179,9 +187,9 @@ def guard_objections(target: Target, backfill: Backfill) -> list[Objection]:
         )
         objections.append(Objection(reason))
     for earlier in target.cls.after:
-        if waited_for := not_done(earlier, target.deployment, target.tenant):
-            reason = f"{target.scope} runs after {earlier.name}, which is not done. {waited_for[0].facts()}"
-            objections.append(Objection(reason, waited_for[0].advice()))
+        if waiting := waited_for(earlier, target, look_again=new_run):
+            reason = f"{target.scope} runs after {earlier.name}, which is not done. {waiting[0].facts()}"
+            objections.append(Objection(reason, waiting[0].advice()))
     if overrides(backfill, "guard"):
         with refusing_errors(target.database, f"The guard of {target.scope}", target.secrets):
             answer = objection_in(ask(backfill, target.database, "guard"))
@@ -242,7 +250,7 @@ def _named_run(state: State, launch: Launch) -> Run | None:
 
 def _take_up(state: State, launch: Launch, run: Run) -> LaunchPlan:
     summary, params = state.summaries.of_run(run.id, params=False), state.runs.params(run.id)
-    if summary.status is Status.COMPLETED:
+    if summary.status is Status.COMPLETED and not _looks_again(state, launch, run):
         repeats = summary.in_doubt and getattr(launch.target.cls, "idempotent", False)
         return LaunchPlan(launch, "repeat doubts" if repeats else "report", params, run)
     if summary.status is Status.CANCELLED:
@@ -253,6 +261,13 @@ def _take_up(state: State, launch: Launch, run: Run) -> LaunchPlan:
     if not (planned.refusal or may_continue(_launcher(state, launch), summary.stop_code)):
         planned.refusal = Refused.about(summary)
     return planned
+
+
+def _looks_again(state: State, launch: Launch, run: Run) -> bool:
+    """With `catch_up`, a completed run is done only while nothing matches, so a new launch continues it."""
+    if not launch.target.cls.catch_up or launch.automatic or run.launch_id == launch.id:
+        return False
+    return not (run.superseded or state.runs.unfinished(run.scope))
 
 
 def _launcher(state: State, launch: Launch) -> Launcher:
@@ -269,5 +284,6 @@ def _refusal_if_held(summary: Summary) -> Refused | None:
 
 
 def _inside_migration() -> bool:
-    """Alembic points its `op` module at a migration for as long as one runs."""
-    return getattr(sys.modules.get("alembic.op"), "_proxy", None) is not None
+    """Alembic points its `op` module at a running migration, and leaves it there after one has failed."""
+    operations = getattr(sys.modules.get("alembic.op"), "_proxy", None)
+    return operations is not None and not getattr(operations.get_bind(), "closed", False)

@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -13,8 +14,10 @@ from backfill_dagster.database.dialects.base import Fault
 from backfill_dagster.database.faults import BatchTimeout
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.engine.batches.catch_up import CatchUp
 from backfill_dagster.engine.batches.passes import Pass, Retry, Walk
-from backfill_dagster.engine.batches.worker import HeldShard, Worker
+from backfill_dagster.engine.batches.worker import HeldShard, Slice, Worker
+from backfill_dagster.engine.code_changes import code_digest, earlier_code
 from backfill_dagster.engine.garbage_collection import rare_garbage_collection
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.loop import Loop
@@ -44,10 +47,10 @@ class AttemptFailed(BackfillError):
         self.delay = delay
 
 
-def walk(launch: Launch, shard: int) -> Summary:
+def walk(launch: Launch, shard: int, slice_: Slice | None = None) -> Summary:
     """Walk one shard until it is finished or the run stops. Raises AttemptFailed if it should run again."""
     run = run_of(launch)
-    attempt(launch, run, shard, _walk)
+    attempt(launch, run, shard, lambda held: _walk(replace(held, slice=slice_ or held.slice)))
     return launch.summary_of(run.id)
 
 
@@ -112,6 +115,10 @@ def attempt(
 
 def _walk(held: HeldShard) -> Stop | None:
     last = held.lease.last_key
+    if last and held.run.passes:
+        if not held.backfill.catch_up:
+            raise InvalidBackfill("The run is catching up. Restore `catch_up = True` to continue it.")
+        return _run_pass(held, partial(CatchUp, last=last, run_id=held.run.id))
     return _run_pass(held, partial(Walk, last=last)) if last else None
 
 
@@ -180,7 +187,10 @@ def _claim(
             name = f"{launch.actor} (process {os.getpid()} on {socket.gethostname()})"
             lease = Lease.claim(state.connection, shard, worker, name)
             heartbeat.register(target.database, state.connection, worker, settings.lease_seconds)
-            return HeldShard(launch, state.runs.update(run, retry_at=None), lease, backfill, settings)
+            if running and (note := earlier_code(state, run, target.cls)):
+                state.record_event(EventKind.NOTE, run.id, note)
+            run = state.runs.update(run, retry_at=None, code=code_digest(target.cls))
+            return HeldShard(launch, run, lease, backfill, settings)
         error = BackfillError(f"{spent} The last one ended without finishing.")
         gave_up = state.stop(run, Stop(StopCode.ERROR, error.facts))
     if gave_up:

@@ -131,6 +131,8 @@ def _take_up_run(planned: LaunchPlan) -> Started:
 def _continue(state: StateTransaction, planned: LaunchPlan, run: Run) -> Run:
     launch, settings = planned.launch, planned.settings
     interrupted = state.summaries.of_run(run.id, params=False).status is Status.INTERRUPTED
+    if run.status is Status.COMPLETED:
+        state.runs.reopen(run)
     if not state.revoke_dead_workers() and interrupted:
         state.record_event(EventKind.INTERRUPTED, run.id, "The launch died while no worker held the run.")
     run, counts = state.apply_stop_request(run.id), state.shards.total(run.id)

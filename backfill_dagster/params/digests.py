@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import islice, product
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,6 +15,8 @@ from backfill_dagster.params.fields import (
     as_json,
 )
 from backfill_dagster.params.ids import Ids
+
+MOST_SPELLINGS = 1024
 
 
 def canonical_form(value: Any) -> JSON:
@@ -37,6 +41,23 @@ def canonical_form(value: Any) -> JSON:
         return as_json(value)
     except ValueError:
         return repr(value)  # Storing it fails later, with an error that names the field.
+
+
+def possible_digests(named: Mapping[str, Any], stored: Mapping[str, JSON]) -> set[str]:
+    """The essential digests of a run that has these values and otherwise the defaults, whatever those are."""
+    choices = []
+    for name, value in named.items():
+        spellings = [canonical_form(value), canonical_form(stored.get(name))]
+        if name not in stored or not (spellings[0] == spellings[1] or as_json(value) == stored[name]):
+            return set()
+        if isinstance(listed := stored[name], list) and all(type(item) in {int, str} for item in listed):
+            spellings.append(sorted(listed, key=lambda item: (isinstance(item, str), item)))  # An id list.
+        distinct = {_canonical_text(spelling): spelling for spelling in spellings}.values()
+        choices.append([*({name: spelling} for spelling in distinct), {}])
+    return {
+        digest({name: value for field in fields for name, value in field.items()})
+        for fields in islice(product(*choices), MOST_SPELLINGS)
+    }
 
 
 def _without_trailing_zeros(number: Decimal) -> str:

@@ -119,6 +119,9 @@ class FailedRows:
             chosen = [(run, {i: n for i, n in rows.items() if i in named}) for run, rows in chosen]
         return [(run, rows) for run, rows in chosen if rows]
 
+    def keys_of(self, run_id: str) -> list[KeyValue]:
+        return list(self._attempts(failures.c.run_id == run_id))
+
     def doubts_of(self, run_id: str) -> dict[KeyValue, int]:
         return self._attempts(sa.and_(failures.c.run_id == run_id, failures.c.in_doubt == sa.true()))
 

@@ -54,6 +54,9 @@ class Run:
     finished_at: datetime | None
     next_call_at: float | None
     calls_held_until: float | None
+    code: str | None
+    passes: list[int] | None
+    reopened: bool | None
 
     @property
     def scope(self) -> Scope:
@@ -81,6 +84,9 @@ class RunChanges(TypedDict, total=False):
     verify_problem: str | None
     forgotten: bool
     launch_id: str
+    total: int
+    code: str
+    passes: list[int]
 
 
 class Runs:
@@ -110,6 +116,9 @@ class Runs:
     def running(self) -> list[Run]:
         """The runs that should have a worker, in every scope."""
         return self.where(runs.c.status == Status.RUNNING.value)
+
+    def not_superseded(self, name: str) -> list[Run]:
+        return self.where(runs.c.name == name, sa.not_(runs.c.superseded))
 
     def of_launch(self, scope: Scope, launch_id: str) -> Run | None:
         known = sa.select(launches.c.run_id).where(launches.c.id == launch_id, in_scope(launches, scope))
@@ -186,6 +195,13 @@ class Runs:
             **dict.fromkeys(["request_code", "request_reason", "requested_by", "retry_at"]),
         }
         return self._set(run, {**columns, **changes})
+
+    def reopen(self, run: Run) -> Run:
+        """Let a completed run catch up. It becomes the latest, as an unfinished run always is."""
+        latest = self.latest(run.scope) or run
+        number = latest.number + (latest.id != run.id)
+        undone = {"status": Status.RUNNING.value, "verified": False, "verify_problem": None}
+        return self._set(run, {**undone, "number": number, "passes": [], "reopened": True})
 
     def request_stop(self, run: Run, stop: Stop) -> bool:
         """Store the request unless a weightier one stands already."""

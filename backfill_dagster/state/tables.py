@@ -53,6 +53,9 @@ runs = sa.Table(
     sa.Column("finished_at", Moment),
     sa.Column("next_call_at", sa.Double, info={"since": 2}),  # seconds, by the server's clock
     sa.Column("calls_held_until", sa.Double, info={"since": 2}),
+    sa.Column("code", sa.String(16), info={"since": 2}),  # a digest of the class that last worked on it
+    sa.Column("passes", Document, info={"since": 2}),  # the rows that each catch-up pass set out to handle
+    sa.Column("reopened", sa.Boolean, info={"since": 2}),  # it has completed before, so `after_run` has run
     sa.UniqueConstraint("name", "tenant", "number", name="backfill_runs_number"),
     sa.Index("backfill_runs_status", "status"),
     **TABLE_OPTIONS,

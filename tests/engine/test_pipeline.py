@@ -281,7 +281,7 @@ def test_a_finished_retry_no_longer_shows_while_the_run_is_verified(url, table):
     case.cls.verify = lambda _: "too few"
     case.launch()
     [message] = [event.message for event in case.events if event.kind is EventKind.COMPLETED]
-    assert message == "bump is completed: 12 processed, 12 changed. `verify` did not pass: too few."
+    assert message.startswith("bump is completed: 12 processed, 12 changed. `verify` did not pass: too few.")
 
 
 @pytest.mark.parametrize("batch_size", [1, 100])

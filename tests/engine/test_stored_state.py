@@ -93,7 +93,7 @@ def test_released_state_is_read_without_being_changed(url, engine, table):
     assert keys_of(Recalled, url, in_doubt=False) == ["1"]
     assert "is paused after 2 rows" in run_backfill(Letters, url, resume=True, dry_run=True).dry_run.launch
     with engine.connect() as connection, pytest.raises(Refused, match="letters is paused"):
-        require_done(connection, "letters")
+        require_done(connection, "letters", params={"greeting": "ahoy"})
     assert table.execute("SELECT version FROM backfill_schema") == [(1,)]
 
 

@@ -20,7 +20,7 @@ SAMPLE_ROWS = 2_000
 
 def count(database: Database, collection: Collection, seconds: float, ceiling: int) -> RowCount:
     """An exact count if the server gives one in time, or else an estimate."""
-    exact = _within(database, collection, seconds, _count_of(collection, sa.true()))
+    exact = _within(database, collection, seconds, count_of(collection, sa.true()))
     if exact is not None:
         return RowCount(exact[0], exact=True, at_most=exact[0])
     with collection.reading(database) as connection:
@@ -33,7 +33,7 @@ def count(database: Database, collection: Collection, seconds: float, ceiling: i
         if counted and counted[0] <= ceiling:
             table_rows = at_most = counted[0]
     sampled = sample_end and _within(
-        database, collection, seconds / 6, _count_of(collection, collection.key.between(None, sample_end))
+        database, collection, seconds / 6, count_of(collection, collection.key.between(None, sample_end))
     )
     share = sampled[0] / SAMPLE_ROWS if sampled and sampled[0] else 1
     return RowCount(round(table_rows * share), exact=False, at_most=at_most)
@@ -70,7 +70,7 @@ def unmatched_ids(
     return unmatched
 
 
-def _count_of(collection: Collection, bounds: sa.ColumnElement[bool]) -> sa.Select[Any]:
+def count_of(collection: Collection, bounds: sa.ColumnElement[bool]) -> sa.Select[Any]:
     rows = collection.only(collection.select.where(bounds), collection.identity.columns)
     counted = sa.select(sa.func.count()).select_from(
         (rows.distinct() if collection.joined else rows).subquery()

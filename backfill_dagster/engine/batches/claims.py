@@ -21,6 +21,7 @@ from backfill_dagster.database import keys
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.engine.batches.calls import Effect, Group
+from backfill_dagster.engine.batches.catch_up import CatchUp
 from backfill_dagster.engine.batches.effects import keys_in
 from backfill_dagster.engine.batches.worker import BatchResult, Worker
 from backfill_dagster.state import failures
@@ -30,6 +31,7 @@ from backfill_dagster.state.lease import Checkpoint
 from backfill_dagster.state.ledger import Ledger
 
 EARLIER_DOUBT = "An earlier run left this row in doubt."
+STILL_MATCHES = "The effect was performed, but the row matches the collection, which `catch_up` must empty."
 UNSAVED = "The effect was performed, but its changes were not saved: "
 
 
@@ -62,7 +64,7 @@ class WindowClaims:
         self._worker, self._ledger, self._run_id = worker, ledger, worker.run.id
         found = keys_in(worker.connection, window)
         self.identities, self._keys = list(found), [cursor or (), *found.values()]
-        self._retrying = bool(window.retried)
+        self._retrying, self._catching_up = bool(window.retried), isinstance(worker.pass_, CatchUp)
         self._position = self._passed_to = 0  # The pass stands before this row.
         self._passed: dict[int, bool] = {}  # Whether an earlier run's claim is confirmed, by position.
         self.due: deque[Effect] = deque()
@@ -76,7 +78,8 @@ class WindowClaims:
         idempotent = getattr(worker.backfill, "idempotent", False)
         for position, (identity, key) in enumerate(found.items()):
             claim, entry = claims.get(identity), entries.get(identity)
-            if not self._retrying and (entry or (claim and claim.run_id == self._run_id)):
+            claimed_here = claim and claim.run_id == self._run_id and not self._catching_up
+            if not self._retrying and (entry or claimed_here):
                 continue  # This run has counted it.
             if claim and (claim.confirmed or not idempotent):
                 self._passed[position] = claim.confirmed
@@ -215,6 +218,8 @@ class WindowClaims:
         start, connection = self._passed_to, self._worker.connection
         between = [at for at in range(min(start, end), max(start, end)) if at in self._passed]
         confirmed = [self.identities[at] for at in between if self._passed[at]]
+        # An effect can be neither undone nor repeated, so catching up lists a row that still matches.
+        stuck, confirmed = (confirmed, []) if self._catching_up else ([], confirmed)
         if end <= start or not between:
             return Counters(skipped=-len(confirmed)), 0
         doubts = [
@@ -222,7 +227,8 @@ class WindowClaims:
             for at in between
             if not self._passed[at]
         ]
-        counters = Counters(skipped=len(confirmed)) + failures.record(connection, self._run_id, doubts)
+        listed = doubts + [Failure(identity, STILL_MATCHES) for identity in stuck]
+        counters = Counters(skipped=len(confirmed)) + failures.record(connection, self._run_id, listed)
         return counters + failures.clear(connection, self._run_id, confirmed * self._retrying), len(between)
 
     def _failure(self, effect: Effect) -> Failure:

@@ -15,6 +15,7 @@ from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
+from backfill_dagster.engine.batches.catch_up import LeavingHandler
 from backfill_dagster.engine.batches.dispatcher import Dispatcher, Supervisor
 from backfill_dagster.engine.batches.effects import Claims, EffectHandler, keys_in
 from backfill_dagster.engine.batches.handlers import Handled, Handler, LockingHandler
@@ -38,7 +39,7 @@ class _Tried(Exception):
 def handler_for(backfill: Backfill, collection: Collection, claims: Claims) -> Handler:
     if isinstance(backfill, EffectBackfill):
         return EffectHandler(backfill, collection, claims)
-    return LockingHandler(backfill, collection)
+    return (LeavingHandler if backfill.catch_up else LockingHandler)(backfill, collection)
 
 
 @dataclass

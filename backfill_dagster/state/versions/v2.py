@@ -18,6 +18,9 @@ def upgrade(operations: Operations) -> None:
     add_column(operations, "backfill_failures", sa.Column("claimed_by", sa.String(16)))
     add_column(operations, "backfill_runs", sa.Column("next_call_at", sa.Double))
     add_column(operations, "backfill_runs", sa.Column("calls_held_until", sa.Double))
+    add_column(operations, "backfill_runs", sa.Column("code", sa.String(16)))
+    add_column(operations, "backfill_runs", sa.Column("passes", Document))
+    add_column(operations, "backfill_runs", sa.Column("reopened", sa.Boolean))
 
     # Version 1 hid the released rows of a cancelled run, and marked them only by their error.
     failures = sa.table("backfill_failures", sa.column("run_id"), sa.column("error"), sa.column("released"))
