@@ -68,7 +68,7 @@ class Key:
 
     def __init__(self, dialect: Dialect, parts: Sequence[KeyColumn], *, descending: bool = False) -> None:
         self._parts, self.descending = tuple(parts), descending
-        self._seeks_on_tuples = dialect.url.get_backend_name() not in {"mysql", "mariadb"}
+        self._seeks_on_tuples = dialect.seeks_on_tuples
         self._local_times = {at: part for at, part in enumerate(parts) if isinstance(part, LocalTimestamp)}
         self.columns = tuple(part.column for part in parts)
         self.names = tuple(column.name for column in self.columns)

@@ -2,8 +2,6 @@ import pytest
 
 from backfill_dagster import BatchBackfill, run_backfill
 from backfill_dagster.database.connect import dialect_for
-from backfill_dagster.database.dialects.base import Dialect
-from backfill_dagster.database.dialects.mysql import MySQL
 from tests.dry_run.helpers import backfill, dry
 from tests.support.items import Item
 
@@ -54,7 +52,7 @@ def test_a_cursor_predicate_that_cannot_seek_is_caught(url, table, monkeypatch):
     table.fill(ROWS, n=lambda i: i % 900)
     cure(table, "CREATE INDEX by_n ON items (n, id)")
     own = type(dialect_for(url))
-    monkeypatch.setattr(own, "compare", Dialect.compare if own is MySQL else MySQL.compare)
+    monkeypatch.setattr(own, "seeks_on_tuples", not own.seeks_on_tuples)
     assert not dry(walking("n"), url).index.ok
 
 

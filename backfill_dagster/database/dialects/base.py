@@ -84,6 +84,7 @@ class Dialect(ABC):
     savepoint_limit: ClassVar[int | None] = None
     single_writer: ClassVar[bool] = False
     procedures_commit: ClassVar[bool] = False
+    seeks_on_tuples: ClassVar[bool] = True  # An index serves `(a, b) > (x, y)`, or else its spelt-out form.
     has_search_path: ClassVar[bool] = False
 
     def __init__(self, url: sa.URL, schema: str | None) -> None:

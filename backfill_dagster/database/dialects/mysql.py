@@ -64,6 +64,7 @@ class MySQL(Dialect):
     driver = "pymysql"
     clock = sa.literal_column("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6")
     procedures_commit = True
+    seeks_on_tuples = False
 
     def __init__(self, url: sa.URL, schema: str | None) -> None:
         super().__init__(url.set(database=schema or url.database), None)  # here a schema is a database

@@ -12,22 +12,24 @@ from backfill_dagster.errors import InvalidBackfill
 NOT_LOCKABLE = "a row policy lets this role read the row, but not update it"
 
 
-def apply_to(connection: sa.Connection, collection: Collection) -> bool:
-    """Whether policies bind this role in any table that the collection, which is known to be valid, reads."""
-    if connection.dialect.name != "postgresql":
-        return False
-    savepoint = connection.begin_nested()
-    try:
-        # With this off, the server raises an error where it would have applied a policy.
-        connection.exec_driver_sql("SET LOCAL row_security = off")
-        connection.execute(collection.select.limit(0))
-    except sa.exc.DBAPIError as error:
-        if error.orig is None or collection.dialect.code(error.orig) != "42501":
-            raise
-        return True
-    finally:
-        savepoint.rollback()
-    return False
+def check_statement(connection: sa.Connection, collection: Collection) -> bool:
+    """Has the server check the collection. Returns whether policies bind this role in any of its tables."""
+    is_postgresql = connection.dialect.name == "postgresql"
+    if is_postgresql:
+        savepoint = connection.begin_nested()
+        try:
+            # With this off, the server raises an error where it would have applied a policy.
+            connection.exec_driver_sql("SET LOCAL row_security = off")
+            collection.check_statement(connection)
+        except sa.exc.DBAPIError as error:
+            if error.orig is None or collection.dialect.code(error.orig) != "42501":
+                raise
+        else:
+            return False
+        finally:
+            savepoint.rollback()
+    collection.check_statement(connection)  # A missing grant has the same code, and is raised here.
+    return is_postgresql
 
 
 def refuse_new_ones(connection: sa.Connection, collection: Collection) -> None:
