@@ -43,6 +43,7 @@ class Backfill:
     key: ClassVar[Sequence[str] | None] = None  # the columns to walk; the primary key by default
     descending: ClassVar[bool] = False  # Walk from the highest key down.
     row_security: ClassVar[bool] = False  # The role's row policies are meant to choose the rows.
+    preserve: ClassVar[Sequence[str]] = ()  # columns whose `onupdate` or `ON UPDATE` must not fire
     Params: ClassVar[Any] = None  # a pydantic model
     recurring: ClassVar[bool] = False
     catch_up: ClassVar[bool] = False  # pass over the collection again until nothing matches
@@ -249,6 +250,7 @@ def check_class(cls: type[Backfill]) -> None:
     misfit = application_problem(cls.session_factory, cls.app_context)
     for broken, problem in (
         (misfit, misfit),
+        (isinstance(cls.preserve, str), f'needs a tuple: `preserve = ("{cls.preserve}",)`'),
         (
             address and not overrides(cls, "tenants"),
             f"has `{address}` but no `tenants`, so it would change the main database. Add `tenants`",

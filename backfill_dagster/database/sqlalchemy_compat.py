@@ -49,6 +49,10 @@ def without_filter(select: sa.Select[Any]) -> sa.Select[Any]:
     return bare
 
 
+def assigned_names(update: sa.Update) -> set[str]:
+    return {str(getattr(column, "key", column)) for column in update._values or ()}
+
+
 def has_having(select: sa.Select[Any]) -> bool:
     return bool(select._having_criteria)
 
@@ -252,6 +256,7 @@ def _check() -> None:
         (select, "_where_criteria _distinct _for_update_arg _having_criteria _distinct_on _with_options"),
         (select, "_raw_columns" + " _params _pre_columns_clause" * AUTOFLUSHES_CORE_STATEMENTS),
         (select.compile(linting=compiler.COLLECT_CARTESIAN_PRODUCTS), "_result_columns from_linter"),
+        (table.update(), "_values"),
         (table.c.id, "_annotations _deannotate is_literal"),
         (sa.bindparam("p"), "literal_execute"),
         (orm.InstanceState(Mapped.__new__(Mapped), mapper.class_manager), "committed_state callables"),

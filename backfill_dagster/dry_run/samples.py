@@ -68,8 +68,20 @@ class Sampler:
                 "Mail and HTTP got an empty stand-in reply. A sample that failed reading it, with a KeyError "
                 "for instance, may well succeed in a real run."
             )
+        self._suggest_preserving()
         if passed:
             runner.warn(f"Sampling passed over {counted(passed, 'row')} that another transaction held.")
+
+    def _suggest_preserving(self) -> None:
+        collection = self._runner.collection
+        changed = {change.column.lower() for sample in self.samples for change in sample.changes}
+        changed -= {column.name.lower() for column in collection.preserved.values()}
+        if names := [name for name, c in collection.self_updating.items() if c.name.lower() in changed]:
+            listed = repr(tuple(sorted({*names, *collection.preserved}))).replace("'", '"')
+            self._runner.warn(
+                f"Every update changes {', '.join(sorted(names))} too, so the rows would look just edited. "
+                f"To keep that from happening, set `preserve = {listed}`."
+            )
 
     def _wants_more(self) -> bool:
         return bool(self._rows) and len(self.samples) < self._wanted

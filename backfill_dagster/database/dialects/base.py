@@ -125,6 +125,10 @@ class Dialect(ABC):
         """Where `procedures_commit`: surround a whole transaction, which then commits only at the end."""
         yield
 
+    def self_updating_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
+        """The lowercase names of those that the server sets in each UPDATE that leaves them out."""
+        return set()
+
     def lock_file(self, worker: str) -> Path | None:
         """Where a live worker holds a file lock, if it does that in place of a heartbeat."""
         return None

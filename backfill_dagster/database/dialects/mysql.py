@@ -261,6 +261,14 @@ class MySQL(Dialect):
         document = json.dumps(list(zip(*columns, strict=True)), default=str, separators=(",", ":"))
         return connection.exec_driver_sql(statement, (document,)).rowcount
 
+    def self_updating_columns(self, connection: sa.Connection, table: sa.TableClause) -> set[str]:
+        found = connection.exec_driver_sql(
+            "SELECT LOWER(column_name) FROM information_schema.columns "
+            "WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s AND LOWER(extra) LIKE %s",
+            (table.schema, table.name, "%on update%"),
+        )
+        return set(found.scalars())
+
     def _types_of(
         self, connection: sa.Connection, table: sa.TableClause
     ) -> dict[str, tuple[str, str | None]]:

@@ -47,6 +47,7 @@ class Collection:
     ) -> None:
         selects.refuse_unwindowable(select)
         self.dialect = dialect
+        self.preserved: dict[str, Any] = {}
         self.has_policies = False  # Row policies choose its rows, as the backfill intends.
         self.on_begin: Callable[[sa.Connection], None] = lambda _connection: None
         first = select.column_descriptions[0]
@@ -75,6 +76,7 @@ class Collection:
         self.had_order = not select.compare(select.order_by(None))
         self.key_names = {*self.key.names, *self.identity.names}
 
+        self.self_updating = self._self_updating(connection)
         self._study(connection, select)
 
     def _study(self, connection: sa.Connection, select: sa.Select[Any]) -> None:
@@ -116,6 +118,22 @@ class Collection:
                 f"Table {self.table.name} has no column {name!r}. {suggest(str(name), self.columns)}"
             )
         return self.columns[name]
+
+    def preserve(self, names: Sequence[str]) -> None:
+        """Have every UPDATE assign these columns to themselves, which keeps them from changing."""
+        inherited = dict(self.mapper.columns.items()) if self.mapper else {}
+        self.preserved = {n: inherited[n] if n in inherited else self.column(n) for n in names}
+
+    def _self_updating(self, connection: sa.Connection) -> dict[str, Column]:
+        """The columns that an UPDATE changes without being asked to, each under one name."""
+        by_server = self.dialect.self_updating_columns(connection, self.table)
+        return {
+            name: column
+            for column, name in {column: name for name, column in self.columns.items()}.items()
+            if column.onupdate is not None
+            or column.server_onupdate is not None
+            or column.name.lower() in by_server
+        }
 
     def writable(self, name: str) -> Column:
         column = self.column(name)

@@ -72,10 +72,14 @@ class Writer:
     ) -> BulkUpdate | None:
         """The values after `onupdate` and the column types, or None if those need SQLAlchemy's own path."""
         table, columns, expressions = self._collection.table, dict(columns), {}
+        names = dialect.identifier_preparer
+        for column in self._collection.preserved.values():
+            if column.table is table and column not in columns:
+                expressions[column.name] = f"{names.format_table(table)}.{names.quote(column.name)}"
         try:
             for column in table.columns:
                 default: Any = column.onupdate
-                if default is None or column in columns:
+                if default is None or column in columns or column.name in expressions:
                     continue
                 if default.is_clause_element:
                     sql = default.arg.compile(dialect=dialect, compile_kwargs={"literal_binds": True})

@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import orm
 
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.writing.in_place import fingerprint, is_mutable
 from backfill_dagster.database.writing.values import IMMUTABLE, is_expression
@@ -37,11 +38,17 @@ class RowCaller:
 
     def _on_object(self, row: Any, _read_again: object = None) -> None:
         if (result := self._handler(row)) is not None:
+            kept = []
             for name, value in self._checked(result).items():
                 attribute = self._attribute(type(row), name)
                 setattr(row, attribute, value)
                 if name in self._custom:
                     orm.attributes.flag_modified(row, attribute)
+                elif attribute in self._collection.self_updating:
+                    kept.append(attribute)
+            # A flush leaves out a value that has not changed, and the column would then update itself.
+            for attribute in kept if kept and _has_changes(row) else ():
+                orm.attributes.flag_modified(row, attribute)
 
     def _find_attribute(self, cls: type, name: str) -> str:
         """The attribute that a returned name means: a mapped one, a property, or the name of a column."""
@@ -74,6 +81,13 @@ class RowCaller:
             if name in self._custom or selected is None or not _same(value, row[selected]):
                 return True
         return False
+
+
+def _has_changes(row: Any) -> bool:
+    state = orm.attributes.instance_state(row)
+    if tracker := getattr(state.session, "in_place", None):
+        tracker.flag(row)
+    return any(state.attrs[name].history.has_changes() for name in compat.old_values(state))
 
 
 def _same(new: Any, old: Any) -> bool:

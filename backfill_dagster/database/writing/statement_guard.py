@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from backfill_dagster.database import faults
+from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.dialects.base import Dialect, Fault
 from backfill_dagster.database.statements import Statement, statement
 from backfill_dagster.database.writing import commit_listeners
@@ -20,6 +22,24 @@ _ENDED_UNSEEN = (
     "The backfill's code ended the batch's transaction on the driver's own connection. The rows of this "
     "batch may have been changed without the cursor moving. Check them, and remove that commit."
 )
+
+
+def _preserving(
+    collection: Collection, _connection: object, sent: Any, many: Any, one: Any, _options: object
+) -> Any:
+    """A flush, `batch.update` and the handler's own `update()` all pass through here."""
+    if isinstance(sent, sa.Update):
+        table, given = (
+            compat.core_element(sent.table),
+            {*compat.assigned_names(sent), *(many[0] if many else one)},
+        )
+        if kept := {
+            column: column
+            for name, column in collection.preserved.items()
+            if column.table is table and given.isdisjoint([name, column.key])
+        }:
+            sent = sent.values(kept)
+    return sent, many, one
 
 
 class StatementGuard:
@@ -35,6 +55,8 @@ class StatementGuard:
         connection.execution_options(on_error=self._note_error)
         sa.event.listen(connection, "before_cursor_execute", self._before_statement)
         sa.event.listen(connection, "after_cursor_execute", self._after_statement)
+        if collection and collection.preserved:
+            sa.event.listen(connection, "before_execute", partial(_preserving, collection), retval=True)
         sa.event.listen(connection, "commit", self._before_commit)
         sa.event.listen(connection, "rollback", self._before_rollback)
 
