@@ -25,6 +25,7 @@ from backfill_dagster.engine.batches.worker import Worker
 from backfill_dagster.engine.transient_errors import retry_transient
 from backfill_dagster.errors import BackfillError, Unreachable
 from backfill_dagster.state.shards import slot_name
+from backfill_dagster.status import counted
 
 SPARE_CONNECTIONS = 2  # These stay in the pool, for the worker's reports, health checks and last words.
 KEPT_SHARE = 0.75  # Of its slots, by a worker that finds the server full. The application needs room too.
@@ -273,7 +274,9 @@ class Slots:
             if not (self._busy or self._idle):
                 raise BackfillError(f"With `concurrency`, each call needs a connection. {error}") from None
             self.most = max(1, int((len(self._busy) + len(self._idle)) * KEPT_SHARE))
-            self._worker.target.deployment.log.warning("Going on with %d calls at once. %s", self.most, error)
+            self._worker.target.deployment.log.warning(
+                "Going on with %s at once. %s", counted(self.most, "call"), error
+            )
             self._close_surplus()
         return min(wanted, len(self._idle))
 
