@@ -1,6 +1,9 @@
 """`catch_up` passes over the collection until nothing matches, and never repeats a row."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from random import Random
 
 import pytest
 import sqlalchemy as sa
@@ -18,7 +21,7 @@ from backfill_dagster.engine import failed_rows
 from backfill_dagster.policy.catching_up import falls_behind
 from backfill_dagster.status import Status, StopCode
 from tests.engine.test_gates import on_sqlite, refusal
-from tests.support.items import Item, ask
+from tests.support.items import Item, ask, backfill
 from tests.support.workers import kill_at, trap
 
 
@@ -77,6 +80,31 @@ def test_rows_that_arrive_during_any_pass_are_handled_once(cls, url, table):
     summary = run_backfill(cls, url, shards=2, subscribers=subscribers)
     assert (summary.done, summary.processed, summary.total) == (True, 12, 12)
     assert (table.column(), passes(table)) == ([1] * 12, [3, 2, 1])
+
+
+@every_kind
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+def test_a_descending_walk_of_two_columns_catches_up_beside_a_writer(cls, url, table):
+    table.execute("ALTER TABLE items ADD part int NOT NULL DEFAULT 0, ADD UNIQUE (part, id)")
+    parts = sa.table("items", *map(sa.column, ["id", "part", "n", "name"]))
+    handlers = {"process_batch": lambda _, batch: batch.update(n=parts.c.n + 1, name="done")}
+    handlers |= dict.fromkeys(["process", "perform"], lambda _, row: {"n": row.n + 1, "name": "done"})
+    newest_first = backfill(
+        sa.select(parts).where(parts.c.name == "item"),
+        handlers[cls._handler],
+        cls,
+        key=("part", "id"),
+        descending=True,
+        batch_size=7,
+    )
+    ids = Random(1).sample(range(1_000), 120)
+    table.fill(ids[:60])
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(lambda: [(table.fill([i]), time.sleep(0.01)) for i in ids[60:]])
+        run_backfill(newest_first, url, shards=3, raise_on_error=False)
+        writing.result()
+    table.fill([-1, 2_000])
+    assert (run_backfill(newest_first, url).processed, table.column()) == (122, [1] * 122)
 
 
 @every_kind
