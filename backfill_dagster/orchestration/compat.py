@@ -29,6 +29,7 @@ _NO_COMPUTE_LOGS_MODULE = "dagster._core.storage.noop_compute_log_manager"
 _NEEDED = {
     "ComponentLoadContext": ("defs_relative_module_name",),
     "AssetCheckSpec": ("get_python_identifier",),
+    "AssetsDefinition": ("node_keys_by_output_name",),
     "DagsterInstance": (
         "add_run_tags",
         "get_backfill",
@@ -200,13 +201,18 @@ def output_name(check: dg.AssetCheckSpec) -> str:
     return check.get_python_identifier()
 
 
+def asset_key(context: dg.OpExecutionContext) -> dg.AssetKey:
+    """The key of the step's asset, even where only a check of it is selected."""
+    return context.assets_def.node_keys_by_output_name["result"]
+
+
 def selected_assets(context: dg.OpExecutionContext) -> set[dg.AssetKey]:
     return set(context.job_def.asset_layer.selected_asset_keys)
 
 
 def has_selected_dependents(context: dg.OpExecutionContext) -> bool:
     layer = context.job_def.asset_layer
-    return bool(layer.get(context.assets_def.key).child_keys & layer.selected_asset_keys)
+    return bool(layer.get(asset_key(context)).child_keys & layer.selected_asset_keys)
 
 
 def selections_behind(instance: dg.DagsterInstance, run: dg.DagsterRun) -> list[set[dg.AssetKey]]:

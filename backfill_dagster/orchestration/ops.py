@@ -1,7 +1,7 @@
 """A backfill as a graph asset: plan → batches[shard] → finish."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,8 @@ def backfill_asset(
         return dg.op(
             name=f"{graph}__{name}",
             required_resource_keys=resource_keys(cls),
-            config_schema=dg.Any,
+            # Were it required, Materialize would open the Launchpad for every selection that has this asset.
+            config_schema=dg.Field(dg.Any, is_required=False),
             retry_policy=AFTER_A_CRASH,
             pool=options.pool,
             **ports,
@@ -66,16 +67,16 @@ def backfill_asset(
     def finish_op(context):  # type: ignore[no-untyped-def]
         """Complete and verify the run. The asset is materialized only when it is done."""
         if not is_asked_for(context):
-            yield from _results(context, _stand_by(context, cls), checks)
+            yield from _results(context, _stand_by(context, cls))
             return
         finished: list[Summary] = []
         try:
             run_step(context, cls, partial(_finish, context, finished.append))
         except dg.Failure:
             for summary in finished:
-                yield from _check_results(summary, checks)
+                yield from _check_results(context, summary)
             raise
-        yield from _results(context, finished[-1], checks)
+        yield from _results(context, finished[-1])
 
     def compose(**inputs: Any) -> Any:
         shards = plan_op.alias("plan")(**inputs)
@@ -97,6 +98,7 @@ def backfill_asset(
         descriptions_by_output_name={"result": description(cls)},
         partitions_def=names.partitions(cls),
         check_specs=checks,
+        can_subset=bool(checks),  # A job may select assets without their checks, or checks alone.
         group_name=options.group_name or "backfills",
         tags_by_output_name={"result": options.tags},
         owners_by_output_name={"result": options.owners or []},
@@ -120,26 +122,27 @@ def _stand_by(context: dg.OpExecutionContext, cls: type[Backfill]) -> Summary:
         message += f" Assets that depend on it are skipped. To run it, materialize {cls.name} alone."
     context.log.log(logging.INFO if summary.done else logging.WARNING, message)
     state = {"message": message, "status": summary.status.value, "done": summary.done}
-    context.log_event(dg.AssetObservation(context.assets_def.key, metadata=state, partition=tenant))
+    context.log_event(dg.AssetObservation(compat.asset_key(context), metadata=state, partition=tenant))
     return summary
 
 
 def _results(
-    context: dg.OpExecutionContext, summary: Summary, checks: Sequence[dg.AssetCheckSpec]
+    context: dg.OpExecutionContext, summary: Summary
 ) -> Iterator[dg.Output[None] | dg.AssetCheckResult]:
     """A materialization sets downstream assets off, so a run gets a second only if Dagster waits for it."""
     if summary.dry_run is not None:
         return
-    if summary.done and not selection.is_materialized(context.instance, context.assets_def.key, summary):
+    due = summary.done and "result" in context.selected_output_names
+    if due and not selection.is_materialized(context.instance, compat.asset_key(context), summary):
         yield dg.Output(None, metadata=reporting.figures(summary))
-    elif summary.done and selection.is_awaited(context):
+    elif due and selection.is_awaited(context):
         yield dg.Output(None, metadata={"run_id": summary.run_id, "message": "Done earlier. Nothing ran."})
-    yield from _check_results(summary, checks)
+    yield from _check_results(context, summary)
 
 
-def _check_results(summary: Summary, checks: Sequence[dg.AssetCheckSpec]) -> Iterator[dg.AssetCheckResult]:
+def _check_results(context: dg.OpExecutionContext, summary: Summary) -> Iterator[dg.AssetCheckResult]:
     """The stored verdict of `verify`, if it has given one."""
-    if checks and (summary.done or summary.verify_problem):
+    if context.selected_output_names - {"result"} and (summary.done or summary.verify_problem):
         about = {"run_id": summary.run_id, "tenant": summary.tenant, "problem": summary.verify_problem}
         yield dg.AssetCheckResult(passed=summary.done, metadata={k: v for k, v in about.items() if v})
 
@@ -170,7 +173,7 @@ def _finish(context: dg.OpExecutionContext, keep: Callable[[Summary], None], lau
         # These may span several runs, so no stored run has them. A failure carries them too.
         counts = {RETRIED: dg.MetadataValue.json(reporting.figures(summary))}
         context.log_event(
-            dg.AssetObservation(context.assets_def.key, metadata=counts, partition=summary.tenant)
+            dg.AssetObservation(compat.asset_key(context), metadata=counts, partition=summary.tenant)
         )
     else:
         summary = finish(launch)
@@ -208,7 +211,7 @@ def _dry_run(context: dg.OpExecutionContext, launch: Launch) -> Summary:
     }
     context.log_event(
         dg.AssetObservation(
-            context.assets_def.key, "A dry run, which changed nothing.", report, partition=summary.tenant
+            compat.asset_key(context), "A dry run, which changed nothing.", report, partition=summary.tenant
         )
     )
     return summary

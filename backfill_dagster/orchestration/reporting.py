@@ -8,7 +8,7 @@ import dagster as dg
 
 from backfill_dagster.advice import Advice, NextStep, Wording, advised
 from backfill_dagster.events import Event, EventKind
-from backfill_dagster.orchestration import names
+from backfill_dagster.orchestration import compat, names
 from backfill_dagster.status import Summary
 
 EVENT_ID = "event_id"
@@ -59,7 +59,7 @@ def figures(summary: Summary) -> dict[str, Any]:
 def report_to(context: dg.OpExecutionContext, wording: Wording, event: Event) -> None:
     """A log line takes longer than a batch should, so batches and rows get none."""
     if event.kind is EventKind.PROGRESS:
-        context.log_event(observation(event, context.assets_def.key))
+        context.log_event(observation(event, compat.asset_key(context)))
     if event.kind not in {EventKind.BATCH, EventKind.ROW_FAILED}:
         level = logging.WARNING if event.kind in WARNINGS else logging.INFO
         context.log.log(level, advised(event.message, event.advice, wording))

@@ -17,6 +17,8 @@ def is_asked_for(context: dg.OpExecutionContext, cls: type[Backfill], *, automat
     Dagster splits a selection by partitions and code locations, and narrows it to re-execute what failed.
     So a run that holds this asset alone proves nothing, and the selections behind it are read too.
     """
+    if compat.asset_key(context) not in compat.selected_assets(context):  # Only its check is selected.
+        return False
     if context.run.job_name == cls.name or getattr(cls, "starts_in_any_selection", False):
         return True
     first = context.instance.get_run_by_id(compat.first_run_id(context.run) or context.run_id)
@@ -27,7 +29,7 @@ def is_asked_for(context: dg.OpExecutionContext, cls: type[Backfill], *, automat
     selections = [compat.selected_assets(context), *compat.selections_behind(context.instance, first)]
     if first.asset_selection != context.run.asset_selection:
         selections.append(set(first.asset_selection or ()))
-    return all(selection == {context.assets_def.key} for selection in selections)
+    return all(selection == {compat.asset_key(context)} for selection in selections)
 
 
 def is_alone(context: dg.OpExecutionContext) -> bool:

@@ -145,6 +145,21 @@ def test_a_bad_option_is_refused_by_name(locate, option):
         locate(BumpRows, **option)
 
 
+def test_a_check_and_its_asset_can_be_selected_apart(locate, table):
+    table.fill(2)
+    location, everything = locate(variant(verify=lambda _: True)), dg.AssetSelection.all()
+    jobs = [
+        dg.define_asset_job("checks", dg.AssetSelection.all_asset_checks()),
+        dg.define_asset_job("unchecked", everything.without_checks()),
+    ]
+    location.defs = dg.Definitions.merge(location.defs, dg.Definitions(jobs=jobs))
+    assert (location.execute("checks", {}).success, table.column()) == (True, [0, 0])
+    assert location.execute("unchecked", location.config(dry_run=True)).success
+    assert table.column() == [0, 0]
+    assert (made(location.execute("unchecked", {})), table.column()) == ({"bump"}, [1, 1])
+    assert [check.passed for check in location.execute("checks", {}).get_asset_check_evaluations()] == [True]
+
+
 def test_verify_is_an_asset_check(locate, table):
     answers = ["2 rows differ"]
     table.fill(2)
