@@ -196,6 +196,7 @@ def read_collection(target: Target, backfill: Backfill) -> Collection:
         collection = Collection(
             connection, database.dialect, select, backfill.key, descending=backfill.descending
         )
+        collection.preserve(backfill.preserve)
         collection.has_policies = row_policies.check_statement(connection, collection)
     if collection.has_policies and not backfill.row_security:
         raise row_policies.refusal(collection)
