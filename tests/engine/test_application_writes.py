@@ -50,8 +50,8 @@ def test_a_write_to_a_parent_between_its_read_and_its_change(column, reached_by,
 
 
 @pytest.mark.parametrize("forgotten_by", ["expire", "refresh", "expunge"])
-@pytest.mark.parametrize("column", ["n", "doc"])
-def test_a_write_to_a_parent_whose_first_read_was_forgotten(column, forgotten_by, server_url, table):
+@pytest.mark.parametrize(("column", "then"), [("n", None), ("doc", None), ("n", "flush"), ("n", "sql")])
+def test_a_write_to_a_parent_whose_first_read_was_forgotten(column, then, forgotten_by, server_url, table):
     table.fill(1, doc={"ours": 0})
     table.execute(notes.insert(), [{"item_id": 1}] * 3)
     edit = once(lambda: table.execute(items.update().values(n=items.c.n + 100, doc={"ours": 0, "theirs": 1})))
@@ -62,7 +62,13 @@ def test_a_write_to_a_parent_whose_first_read_was_forgotten(column, forgotten_by
         new = item.n + 1 if column == "n" else item.doc | {"ours": item.doc["ours"] + 1}
         edit()
         getattr(self.session, forgotten_by)(item)
-        setattr(item if item in self.session else self.session.get(Item, 1), column, new)
+        item = note.item
+        if then == "flush":
+            item.name = "renamed"
+            self.session.flush()
+        elif then == "sql":
+            self.session.execute(items.update().values(name="renamed"))
+        setattr(item, column, new)
 
     assert run_backfill(backfill(sa.select(Note), count), server_url).done
     assert table.column(column) == ([103] if column == "n" else [{"ours": 3, "theirs": 1}])

@@ -45,7 +45,7 @@ LANES = [
     (every_row("read_owner", "read_parts", rows="version", eager=True), "fast lane"),
     (every_row("own_column", rows="event", trigger="own row"), "fast lane"),
     (every_row("read_owner", rows="version"), "each flush before a query shows"),
-    (every_row("own_column", trigger="owner"), "the trigger on_nodes"),
+    (every_row("own_column", trigger="owner"), "sets off on_nodes"),
     (every_row("own_column", where="siblings"), "the collection reads nodes"),
     (every_row("add", where="logs"), "adds rows to logs, which the batch also reads"),
     (every_row("read_boss"), "the handler reads nodes"),

@@ -65,6 +65,7 @@ _FUNCTIONS = """
         OR (lanname NOT IN ('internal', 'c') AND pronamespace <> 'pg_catalog'::regnamespace))
 """
 _HARMLESS_VOLATILE = {"clock_timestamp", "random", "gen_random_uuid", "uuid_generate_v4", "uuidv4", "uuidv7"}
+# Rules count too, and so do the user's functions in defaults and constraints.
 _TRIGGERS = """
     WITH RECURSIVE family(id) AS (
         SELECT %(table)s::regclass::oid UNION SELECT inhrelid FROM pg_inherits, family WHERE inhparent = id)
@@ -72,6 +73,12 @@ _TRIGGERS = """
     FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid JOIN pg_language ON pg_language.oid = prolang
     WHERE tgrelid IN (TABLE family) AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & %(event)s <> 0
     UNION ALL SELECT rulename, NULL FROM pg_rewrite WHERE ev_class = %(table)s::regclass
+    UNION ALL SELECT proname, NULL FROM pg_depend
+    JOIN pg_proc ON pg_proc.oid = refobjid JOIN pg_language ON pg_language.oid = prolang
+    WHERE refclassid = 'pg_proc'::regclass AND provolatile <> 'i' AND lanname NOT IN ('internal', 'c')
+    AND (classid, objid) IN (
+        SELECT tableoid, oid FROM pg_attrdef WHERE adrelid IN (TABLE family) AND %(event)s = 4
+        UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid IN (TABLE family))
 """
 _CASCADES = """
     SELECT 1 FROM pg_constraint WHERE confrelid = %s::regclass

@@ -1,11 +1,12 @@
 """Keeps the application's writes to objects that the user's code loads without a lock and then changes.
 
-Before a flush each such row is locked, and read again. If it still holds
-what was loaded, nothing can be lost. If not, the batch starts again, with that row locked from the start.
+Before a flush each such row is locked, and read again. If it still holds what was first read, nothing can
+be lost. If not, the batch starts again, with that row locked from the start.
 """
 
 import pickle
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -25,6 +26,30 @@ if TYPE_CHECKING:
 
 MOST_RESTARTS = 40
 KEYS_PER_STATEMENT = 500
+
+Values = dict[str, Any]
+
+
+class Reads:
+    """What one session knows of other rows, by mapper and identity. It outlasts their objects' values."""
+
+    def __init__(self) -> None:
+        self.first: dict[orm.Mapper[Any], dict[Any, Values]] = defaultdict(dict)
+        self.locked: dict[orm.Mapper[Any], set[Any]] = defaultdict(set)  # These are known to be current too.
+
+    def note(self, state: compat.State, names: Container[str] | None = None, *, locked: bool = False) -> None:
+        mapper, identity = state.mapper, state.identity
+        if locked and identity not in self.first[mapper]:
+            self.locked[mapper].add(identity)
+        if identity in self.locked[mapper]:
+            return
+        first = self.first[mapper].setdefault(identity, {})
+        for name, column in mapper.columns.items():
+            read = name in state.dict and (not names or name in names)
+            if read and name not in first and isinstance(column, sa.Column):
+                value = state.dict[name]
+                with suppress(Exception):  # A value that cannot be copied is left to `as_loaded`.
+                    first[name] = value if type(value) in IMMUTABLE else pickle.loads(pickle.dumps(value))
 
 
 class OtherRows:
@@ -63,39 +88,42 @@ class OtherRows:
         return True
 
     def check(self, session: BatchSession, changed: list[compat.State]) -> None:
-        unchecked: dict[orm.Mapper[Any], dict[Any, compat.State]] = {}
-        first_read = {}
+        """Before a flush writes these."""
+        unchecked: dict[orm.Mapper[Any], dict[Any, list[Values]]] = {}
         for state in changed:
-            first_read[state] = session.first_read.pop(state.key, {})
-            safe = state in session.own or state in session.locked
-            if not safe and state.identity not in self._contended.get(state.mapper, ()):
-                unchecked.setdefault(state.mapper, {})[state.identity] = state
-        for mapper, states in unchecked.items():
+            mapper, identity = state.mapper, state.identity
+            first = session.reads.first[mapper].pop(identity, {})
+            if state in session.own:
+                session.reads.locked[mapper].add(identity)
+            elif identity not in session.reads.locked[mapper]:
+                unchecked.setdefault(mapper, {})[identity] = [first, as_loaded(session, state)]
+        for mapper, reads in unchecked.items():
             if _loads_only_itself(mapper):
                 self._changed_mappers.add(mapper)
-            loaded = {identity: as_loaded(session, state) for identity, state in states.items()}
-            # A new value may have been worked out from a read that has since been expired or repeated.
-            first = {
-                identity: {
-                    name: v for name, v in first_read[state].items() if name in compat.old_values(state)
-                }
-                for identity, state in states.items()
-            }
-            names = sorted(set().union(*loaded.values(), *first.values()))
-            stored = self._lock(session.guard.connection, mapper, list(states), names)
-            if stale := {
-                key
-                for key in stored.keys() & loaded.keys()
-                if differ(loaded[key], stored[key]) or differ(first[key], stored[key])
-            }:
-                self._contended.setdefault(mapper, set()).update(stale)
-                self._restarts += 1
-                if self._restarts > MOST_RESTARTS:
-                    self.end_batch()
-                    lost = TransactionLost(f"rows of {mapper.local_table} keep changing under the handler")
-                    raise session.guard.interrupt(lost)
-                raise session.guard.interrupt(TooMany())
-            session.locked.update(states.values())
+            self._verify(session, mapper, reads)
+
+    def check_before_sql(self, session: BatchSession, names: Container[str]) -> None:
+        """Afterwards, what the user's own SQL wrote to these tables would look like the application's."""
+        for mapper, first in session.reads.first.items():
+            if first and any(table.name.lower() in names for table in mapper.tables):
+                own = {state.identity for state in session.own if state.mapper is mapper}
+                self._verify(session, mapper, {key: [first[key]] for key in first.keys() - own})
+                session.reads.locked[mapper].update(own)
+                first.clear()
+
+    def _verify(self, session: BatchSession, mapper: orm.Mapper[Any], reads: dict[Any, list[Values]]) -> None:
+        unlocked = list(reads.keys() - self._contended.get(mapper, set()))
+        names = sorted({name for identity in unlocked for values in reads[identity] for name in values})
+        stored = self._lock(session.guard.connection, mapper, unlocked, names) if unlocked else {}
+        if stale := {key for key, now in stored.items() if any(differ(v, now) for v in reads.get(key, ()))}:
+            self._contended.setdefault(mapper, set()).update(stale)
+            self._restarts += 1
+            if self._restarts > MOST_RESTARTS:
+                self.end_batch()
+                lost = TransactionLost(f"rows of {mapper.local_table} keep changing under the handler")
+                raise session.guard.interrupt(lost)
+            raise session.guard.interrupt(TooMany())
+        session.reads.locked[mapper].update(reads)
 
     def _lock(
         self, connection: sa.Connection, mapper: orm.Mapper[Any], identities: Sequence[Any], names: list[str]
@@ -134,17 +162,6 @@ def as_loaded(session: BatchSession, state: compat.State) -> dict[str, Any]:
                 value = pickle.loads(document)
         if isinstance(column, sa.Column) and value is not orm.NO_VALUE:
             values[name] = value
-    return values
-
-
-def comparable_values(state: compat.State) -> dict[str, Any]:
-    """The object's column values, safe from changes in place."""
-    values = {}
-    for name, column in state.mapper.columns.items():
-        if name in state.dict and isinstance(column, sa.Column):
-            with suppress(Exception):  # A value that cannot be copied is left to `as_loaded`.
-                value = state.dict[name]
-                values[name] = value if type(value) in IMMUTABLE else pickle.loads(pickle.dumps(value))
     return values
 
 

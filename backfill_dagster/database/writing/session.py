@@ -12,10 +12,11 @@ from sqlalchemy.orm.attributes import instance_state
 from backfill_dagster.backfill import Backfill, in_app_context
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.faults import Interruption
+from backfill_dagster.database.statements import statement
 from backfill_dagster.database.writing import commit_listeners, second_session
 from backfill_dagster.database.writing.application import SessionRecipe, handing_out
 from backfill_dagster.database.writing.in_place import InPlaceChangeTracker
-from backfill_dagster.database.writing.other_rows import OtherRows, comparable_values
+from backfill_dagster.database.writing.other_rows import OtherRows, Reads
 from backfill_dagster.database.writing.statement_guard import StatementGuard
 from backfill_dagster.database.writing.values import check_object
 
@@ -52,9 +53,7 @@ class BatchSession(compat.Session):
         self.recipe, self.guard, self.other_rows = recipe, guard, other_rows
         self.in_place = InPlaceChangeTracker(guard.connection.dialect)
         self.own: set[compat.State] = set()  # The batch's rows, and objects that it has inserted.
-        self.locked: set[compat.State] = set()  # Other objects that are current and locked.
-        # What other objects first held, by identity key, as they may be expired or loaded again.
-        self.first_read: dict[Any, dict[str, Any]] = {}
+        self.reads = Reads()
         self.flushing = False  # Unlike SQLAlchemy's own flag, this is not set by the `bulk_` methods.
         self.kept: dict[compat.State, Any] = {}  # What `before_batch` loaded and still holds.
         self.kept_info: dict[Any, Any] = {}
@@ -107,6 +106,9 @@ class BatchSession(compat.Session):
     def get_bind(self, *args: Any, **options: Any) -> Any:
         self.gave_connection |= not (args or options)  # SQLAlchemy's own calls say what they are for.
         return options.get("bind") or self.recipe.bind_for(self, *args, **options)
+
+    def is_in_target(self, state: compat.State) -> bool:
+        return not self.recipe.other_databases or self.get_bind(state.mapper) is self.guard.connection
 
     def write_pending(self) -> None:
         """Do all that a commit does, short of ending the batch's transaction and telling of that."""
@@ -180,8 +182,7 @@ class BatchSession(compat.Session):
     def discard(self, kept: Container[compat.State] = ()) -> None:
         self.in_place.forget()
         self.own.clear()
-        self.locked.clear()
-        self.first_read.clear()
+        self.reads = Reads()
         self.gave_connection = False
         while transaction := self.get_nested_transaction() or self.get_transaction():
             transaction.close()
@@ -223,10 +224,21 @@ class BatchSession(compat.Session):
 @sa.event.listens_for(BatchSession, "do_orm_execute")
 def _before_execute(execution: orm.ORMExecuteState) -> None:
     session: Any = execution.session
+    if session.reads.first and (names := _written_names(execution.statement)):
+        with session.guard.watch(on=False):
+            session.other_rows.check_before_sql(session, names)
     if execution.is_orm_statement:
         session._loading_locked = session.other_rows and session.other_rows.lock_as_it_loads(execution)
     elif not compat.AUTOFLUSHES_CORE_STATEMENTS and session.autoflush and not session.flushing:
         session.flush()
+
+
+def _written_names(given: Any) -> Container[str]:
+    if isinstance(given, sa.Update):
+        return {getattr(given.table, "name", "").lower()}
+    if isinstance(given, sa.TextClause) and "update" in (words := statement(given.text).words).keywords:
+        return words.names
+    return ()
 
 
 @sa.event.listens_for(BatchSession, "loaded_as_persistent")
@@ -234,11 +246,25 @@ def _track(session: BatchSession, instance: object) -> None:
     session.in_place.remember(instance)
     if session.on_load:
         session.on_load(instance)
-    if session._loading_locked:
-        session.locked.add(instance_state(instance))
-    elif session.other_rows and not session.on_lookup:  # The fast lane sets that, and writes no other row.
+    if session.other_rows and not session.on_lookup:  # The fast lane sets that, and writes no other row.
+        _hear_of_refreshes(instance_state(instance).mapper)
+        _note_read(session, instance, None)
+
+
+@cache
+def _hear_of_refreshes(mapper: orm.Mapper[Any]) -> None:
+    sa.event.listen(
+        mapper,
+        "refresh",
+        lambda row, context, names: _note_read(getattr(context, "session", None), row, names),
+    )
+
+
+def _note_read(session: object, instance: object, names: Container[str] | None) -> None:
+    if isinstance(session, BatchSession) and session.other_rows:
         state = instance_state(instance)
-        session.first_read.setdefault(state.key, comparable_values(state))
+        if session.is_in_target(state):
+            session.reads.note(state, names, locked=bool(session._loading_locked))
 
 
 @sa.event.listens_for(BatchSession, "pending_to_persistent")
@@ -258,7 +284,7 @@ def _drop_changes(session: BatchSession, _transaction: object) -> None:
     for instance in session.in_place.changed_objects():
         if instance in session:
             session.expire(instance)
-    session.locked.clear()  # PostgreSQL has released the locks that were taken since.
+    session.reads.locked.clear()  # PostgreSQL has released the locks that were taken since.
 
 
 @sa.event.listens_for(BatchSession, "before_flush")
@@ -273,9 +299,7 @@ def _check_changes(session: BatchSession, *_: object) -> None:
     if session.other_rows:
         with session.guard.watch(on=False):
             written = [*changed, *map(instance_state, session.deleted)]
-            if session.recipe.other_databases:
-                written = [s for s in written if session.get_bind(s.mapper) is session.guard.connection]
-            session.other_rows.check(session, written)
+            session.other_rows.check(session, list(filter(session.is_in_target, written)))
     session.in_place.before_change.clear()
 
 

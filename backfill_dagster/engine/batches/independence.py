@@ -72,7 +72,7 @@ class Independence:
 
     def _objection_to(self, connection: sa.Connection) -> str | None:
         if name := self.triggers.reaching_out:
-            return f"the trigger {name} may reach other rows"
+            return f"a write sets off {name}, which may reach other rows"
         if not self._stay_in_their_row(connection, [c.onupdate for c in self._collection.table.columns]):
             return f"an `onupdate` of {self.table} may read other rows"
         if not self._collection.loads_alike_for_every_row:
@@ -121,9 +121,12 @@ class Independence:
     def _find_model(self, cls: type) -> Model:
         mapper: orm.Mapper[Any] = sa.inspect(cls)
         links, version = mapper.relationships, mapper.version_id_col
-        # A flush passes a change of these on to the children.
+        # A flush may pass a change of these on to the rows that refer to them.
         passed_on = {
-            c for link in links for c, _ in link.synchronize_pairs if link.direction is orm.ONETOMANY
+            source
+            for other in mapper.registry.mappers
+            for link in other.relationships
+            for source, _ in (*link.synchronize_pairs, *(link.secondary_synchronize_pairs or ()))
         }
         columns = {name: column for name, column in mapper.columns.items() if column not in passed_on}
         counted = mapper.version_id_generator is not False

@@ -6,6 +6,7 @@ while rows are independent. It commits nothing until that is shown for a whole w
 gives up can start again in the plain lane. So can one that the plain lane's shortcut gives up.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from backfill_dagster.errors import InvalidBackfill
 
 FEWEST_ROWS_PER_SAVEPOINT = 16  # A failure runs this many good rows again at most, in a tuned batch.
 MOST_PLANNED_SAVEPOINTS = 20
+CLEAN_WINDOWS = 10  # A failed row wastes the shortcut's work, so this many have to pass without one.
 SPARE_SAVEPOINTS = 10  # Of the server's limit, for the last row's own.
 
 
@@ -40,7 +42,7 @@ class RowHandler:
         self._catalog = ServerCatalog(collection.dialect)
         self._independence: Independence | None = None
         self.why_plain: str | None = None
-        self._has_shortcut = True
+        self._windows_before_shortcut: float = 0
 
     def handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
         """The window may end early, once `seconds` have passed."""
@@ -55,12 +57,15 @@ class RowHandler:
                 self.why_plain = found.reason
             finally:
                 session.empty()
-        if self.why_plain and self._has_shortcut:
+        if self.why_plain and self._windows_before_shortcut <= 0:
             try:
                 return Shortcut(self._caller, self._independence, self._writer, session, window).run(deadline)
             except NotIndependent as found:
-                self._has_shortcut = found.reason is None
+                self._windows_before_shortcut = math.inf if found.reason else CLEAN_WINDOWS
         outcome = PlainLane(self._caller, self._catalog, self._writer, session, window).run(deadline)
+        self._windows_before_shortcut = max(
+            self._windows_before_shortcut - 1, CLEAN_WINDOWS if outcome.failed else 0
+        )
         if self.why_plain is None and not (outcome.failed or outcome.ended_at):
             self.why_plain = "the database accepts them only one at a time"
         return outcome

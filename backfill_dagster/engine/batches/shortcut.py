@@ -22,6 +22,8 @@ from backfill_dagster.database.writing.session import BatchSession, run_hook
 from backfill_dagster.engine.batches.independence import Independence, NotIndependent, copied_values
 from backfill_dagster.engine.batches.outcome import Outcome, end_early, fit_in_memory, roll_back
 
+_FLUSH_EVENTS = [f"{when}_{what}" for when in ("before", "after") for what in ("insert", "update", "delete")]
+
 
 class Shortcut:
     def __init__(
@@ -91,7 +93,7 @@ class Shortcut:
         session, self._identity = self._session, identity
         if self._collection.selects_objects:
             state, self._object = instance_state(row), row
-            if self._rules.model(type(row)).has_events or state.mapper.version_id_col is not None:
+            if state.mapper.version_id_col is not None:
                 raise NotIndependent("a flush does more to the row than to write it")
             session.add(row)
             session.own.add(state)
@@ -102,16 +104,20 @@ class Shortcut:
     def _take_changes(self, *_: object) -> None:
         """Keep the row's plain columns out of a flush, and leave the object as that flush would."""
         session, row = self._session, self._object
+        for mapper in {instance_state(it).mapper for it in (*session.new, *session.dirty, *session.deleted)}:
+            if compat.listeners(mapper, *_FLUSH_EVENTS):
+                raise self._guard.interrupt(NotIndependent("a mapper event could see or change the row"))
         if row is None or not (state := instance_state(row)).modified or row not in session:
             return
         model, old_values = self._rules.model(type(row)), compat.old_values(state)
         try:
-            if values := model.new_values(state):
-                if self._identity in self._writes or session.in_nested_transaction():
-                    raise NotIndependent("a flush of the row may not be its last word")
-                self._writes[self._identity] = values
+            if not (values := model.new_values(state)):
+                return  # The flush sends nothing for them either.
+            if self._identity in self._writes or session.in_nested_transaction():
+                raise NotIndependent("a flush of the row may not be its last word")
         except NotIndependent as found:
             raise self._guard.interrupt(found) from None
+        self._writes[self._identity] = values
         for name in old_values.keys() & model.plain.keys() & state.dict.keys():
             del old_values[name]
         if generated := state.unmodified_intersection(model.generated):
