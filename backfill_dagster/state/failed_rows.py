@@ -4,6 +4,7 @@ A row in doubt is listed until a person settles it, whatever became of its run. 
 once its run is abandoned, unless a person released it: that effect is known to be owed.
 """
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -140,7 +141,7 @@ class FailedRows:
             rows = list(self._attempts(sa.and_(failures.c.run_id == run.id, taken)))
             # The state does not say which `ledger_scope` the class has.
             claims = Ledger(run, "backfill").find(connection, rows)
-            if run.signature == cancelled.signature:
+            if _without_direction(run.signature) == _without_direction(cancelled.signature):
                 claims |= Ledger(cancelled, "run").find(connection, rows)
             self.mark_released(run.id, [identity for identity in rows if identity not in claims])
 
@@ -181,6 +182,10 @@ def _doubted_by_another(*, later: bool) -> Condition:
     same_row = sa.and_(entry.c.run_id == run.c.id, entry.c.key_digest == failures.c.key_digest)
     found = sa.exists().where(same_scope, order, same_row, entry.c.in_doubt == sa.true())
     return found.correlate(runs, failures)
+
+
+def _without_direction(signature: str) -> object:
+    return json.loads(signature) | {"descending": None}
 
 
 def _exact(identity: KeyValue) -> str:

@@ -88,16 +88,16 @@ def test_a_handler_never_sees_an_empty_batch(url, table):
 
 
 def test_a_missing_column_fails_the_run_at_once_and_blames_no_row(url, table):
-    calls = []
+    events = []
 
     class Typo(Zeroes):
         def process_batch(self, batch):
-            calls.append(1)
             self.session.execute(sa.text("UPDATE items SET nn = 1"))
 
     table.fill(3)
-    summary = run_backfill(Typo, url, raise_on_error=False)
-    assert (summary.status, summary.failed, calls) == ("failed", 0, [1])
+    summary = run_backfill(Typo, url, raise_on_error=False, subscribers=[events.append])
+    assert (summary.status, summary.failed) == ("failed", 0)
+    assert "retrying" not in [event.kind for event in events]
     assert "nn" in summary.stop_reason
 
 

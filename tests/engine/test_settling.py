@@ -65,6 +65,17 @@ def test_a_row_released_from_a_cancelled_run_is_listed_until_it_is_performed(url
     assert (cls.sent, listed(cls, url, in_doubt=False)) == ([(1,)], [])
 
 
+def test_a_released_row_that_a_run_in_the_other_direction_performed_is_not_owed(url, table):
+    table.fill(3)
+    cls = sender(ledger_scope="run", batch_size=1)
+    run(cls, url)
+    ask(failed_rows.release_doubts, cls, url, "ada")
+    cls.error, cls.descending = None, True
+    run(cls, url, fresh=True, max_batches=1)
+    ask(control.cancel, cls, url, "ada")
+    assert listed(cls, url, in_doubt=False) == ["1", "2"]
+
+
 def test_a_fresh_run_takes_over_a_released_row(url, table):
     cls = cancelled_with_a_released_row(url, table)
     cls.error = None
