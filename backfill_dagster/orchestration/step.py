@@ -18,6 +18,7 @@ from backfill_dagster.engine.launch import Launch, local_user
 from backfill_dagster.engine.shard import AttemptFailed
 from backfill_dagster.engine.signals import stop_signals
 from backfill_dagster.engine.target import Deployment, has_tenants, open_target
+from backfill_dagster.engine.verification import can_be_asked
 from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput, Refused
 from backfill_dagster.orchestration import compat, config, names, reporting, selection
 from backfill_dagster.orchestration.catalog import Catalog
@@ -33,7 +34,9 @@ PAUSED, CANCELLED, ALREADY_RUNNING = "Paused", "Cancelled", "Already running"
 
 
 def resource_keys(cls: type[Backfill]) -> set[str]:
-    return {names.CATALOG, names.DATABASE, names.LAG_MONITOR, *cls.required_resource_keys}
+    verified = [earlier for earlier in cls.after if can_be_asked(earlier)]  # `after` runs their code too.
+    wanted = {key for each in (cls, *verified) for key in each.required_resource_keys}
+    return {names.CATALOG, names.DATABASE, names.LAG_MONITOR, *wanted}
 
 
 def run_step[Result](

@@ -6,7 +6,15 @@ import pydantic
 import pytest
 import sqlalchemy as sa
 
-from backfill_dagster import BackfillError, Ids, Refused, require_done, run_backfill
+from backfill_dagster import (
+    BackfillError,
+    DatabaseResource,
+    Ids,
+    Refused,
+    build_definitions,
+    require_done,
+    run_backfill,
+)
 from tests.support.items import BumpBatches, items
 
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
@@ -100,6 +108,22 @@ def test_a_gate_with_the_class_asks_verify_again(url, table, engine):
     assert "`verify`" in run_backfill(later_than(Filled), url, dry_run=True).dry_run.refusals[0]
     table.execute(items.update().values(n=1))
     assert refusal(engine, Filled) is None
+
+
+@on_sqlite
+def test_after_gives_verify_the_resources_of_its_own_class(url, table):
+    class Audited(BumpBatches):
+        required_resource_keys = ("audit",)
+
+        def verify(self):
+            return self.resources.audit == "passed"
+
+    table.fill(1)
+    resources, later = {"audit": "passed"}, later_than(Audited)
+    run_backfill(Audited, url, resources=resources)
+    defs = build_definitions([Audited, later], database=DatabaseResource(url=url), resources=resources)
+    assert defs.resolve_job_def("later").execute_in_process().success
+    assert run_backfill(later, url, resources=resources, fresh=True).done
 
 
 @on_sqlite
