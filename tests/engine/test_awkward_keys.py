@@ -325,3 +325,14 @@ def test_a_primary_key_with_a_double_is_walked_once(kind, url):
     )
     assert run_backfill(bump(reflect(url), kind), url, batch_size=3).done
     assert times_changed(url) == {1: 10}
+
+
+def test_a_double_in_a_key_keeps_its_digits_where_the_server_would_round_them(postgresql_url):
+    execute(
+        postgresql_url,
+        f"ALTER DATABASE {sa.make_url(postgresql_url).database} SET extra_float_digits = 0",
+        "CREATE TABLE walked (value double precision PRIMARY KEY, n int)",
+        "INSERT INTO walked VALUES (0.3, 0), (0.30000000000000004, 0)",
+    )
+    assert run_backfill(bump(reflect(postgresql_url), BatchBackfill), postgresql_url).done
+    assert times_changed(postgresql_url) == {1: 2}

@@ -109,3 +109,19 @@ def test_a_dry_run_follows_the_direction_and_says_that_it_dropped_the_order(url,
     assert "ORDER BY is dropped. Rows are walked by id, from the highest down." in " ".join(report.warnings)
     unordered = recording("fast lane", sa.select(Item), [])
     assert "ORDER BY" not in " ".join(run_backfill(unordered, url, dry_run=True).dry_run.warnings)
+
+
+def test_catching_up_finds_keys_beyond_either_end(sqlite_url):
+    execute(
+        sqlite_url,
+        "CREATE TABLE walked (id integer PRIMARY KEY, n int)",
+        "INSERT INTO walked VALUES (4, 0), (5, 0), (6, 0)",
+    )
+    table = reflect(sqlite_url)
+    cls = backfill(
+        sa.select(table).where(table.c.n == 0), lambda *_: {"n": 1}, descending=True, catch_up=True
+    )
+    run_backfill(cls, sqlite_url, batch_size=2, max_batches=1)
+    execute(sqlite_url, "INSERT INTO walked VALUES (1, 0), (9, 0)")
+    assert run_backfill(cls, sqlite_url).done
+    assert execute(sqlite_url, "SELECT n FROM walked") == [(1,)] * 5

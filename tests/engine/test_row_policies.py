@@ -116,7 +116,7 @@ def test_a_row_that_is_seen_but_cannot_be_locked_is_listed(kind, owner, postgres
 
 
 @pytest.mark.filterwarnings("ignore:DELETE statement on table")
-@pytest.mark.parametrize("kind", [BatchBackfill])
+@pytest.mark.parametrize("kind", [RowBackfill, BatchBackfill])
 def test_a_row_that_cannot_be_deleted_is_listed(kind, owner, postgresql_url):
     execute(
         owner,

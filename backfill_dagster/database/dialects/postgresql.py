@@ -127,6 +127,7 @@ class PostgreSQL(Dialect):
             timeouts["transaction_timeout"] = limits.transaction
         settings = {name: str(math.ceil(seconds * 1000)) for name, seconds in timeouts.items()}
         settings |= {"application_name": f"backfill {limits.worker}".strip(), "jit": "off"}
+        settings["extra_float_digits"] = "1"  # With fewer, a double in a key would come back rounded.
         if self.schema:
             settings["search_path"] = '"{}", public'.format(self.schema.replace('"', '""'))
         calls = ", ".join(f"set_config('{name}', %s, true)" for name in settings)

@@ -17,6 +17,7 @@ from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.database.statements import Statement
@@ -165,6 +166,8 @@ class PlainLane:
         values = run_hook(self._session, lambda: self._caller.call(row, partial(self._read_again, identity)))
         if not self._savepoint.is_active:
             raise self._guard.refuse("a rollback")
+        if self._collection.selects_objects and instance_state(row).was_deleted:
+            row_policies.check_deleted(self._connection, self._collection, [identity])
         if values:
             with self._guard.watch():
                 self._writer.write(self._connection, [(identity, values)])
