@@ -14,7 +14,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST_SQLALCHEMY := $(shell sed -n 's/.*"sqlalchemy>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLDEST := $(VENV)/sqlalchemy-$(OLDEST_SQLALCHEMY)
-ROW_TESTS := $(patsubst %,tests/engine/test_%.py,rows lanes reference orm_habits application_writes batches)
+ROW_TESTS := $(patsubst %,tests/engine/test_%.py,rows lanes reference orm_habits application_writes batches \
+	application_session application_libraries preserve)
 INSTALL_SERVER = "$(CONDA)" create --yes --quiet --override-channels --channel conda-forge --prefix
 
 .PHONY: help install servers demo dev test oldest e2e lint bench soak

@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, check_class
 from backfill_dagster.database.access import Access
-from backfill_dagster.database.connect import Databases
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.engine import failed_rows
 from backfill_dagster.engine.execute import execute
@@ -44,7 +43,7 @@ def run_backfill(
     address, access = Access.to(url)
     deployment = Deployment(
         address,
-        databases=Databases(access),
+        access=access,
         state_schema=state_schema,
         lag_monitor=getattr(lag_monitor, "resolved", lambda: lag_monitor)(),  # it may hold EnvVars
         health_checks=health_checks,

@@ -44,6 +44,7 @@ class Backfill:
     descending: ClassVar[bool] = False  # Walk from the highest key down.
     row_security: ClassVar[bool] = False  # The role's row policies are meant to choose the rows.
     preserve: ClassVar[Sequence[str]] = ()  # columns whose `onupdate` or `ON UPDATE` must not fire
+    database: ClassVar[str | None] = None  # a key of `databases` in `build_definitions`
     Params: ClassVar[Any] = None  # a pydantic model
     recurring: ClassVar[bool] = False
     catch_up: ClassVar[bool] = False  # pass over the collection again until nothing matches
@@ -250,6 +251,7 @@ def check_class(cls: type[Backfill]) -> None:
     misfit = application_problem(cls.session_factory, cls.app_context)
     for broken, problem in (
         (misfit, misfit),
+        (not isinstance(cls.database, str | None), 'needs a name for its database: `database = "billing"`'),
         (isinstance(cls.preserve, str), f'needs a tuple: `preserve = ("{cls.preserve}",)`'),
         (
             address and not overrides(cls, "tenants"),

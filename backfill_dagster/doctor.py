@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -48,7 +49,21 @@ class _AnyBackfill(Backfill):
     name = "any"
 
 
-def examine(classes: Iterable[type[Backfill]], deployment: Deployment) -> list[Finding]:
+def examine(
+    classes: Iterable[type[Backfill]], deployment: Deployment, databases: Iterable[str | None] = ()
+) -> list[Finding]:
+    """Check these classes, their databases, and any other `databases` that are named."""
+    classes, findings = list(classes), []
+    for name in dict.fromkeys([*databases, *(cls.database for cls in classes)] or [deployment.name]):
+        try:
+            found = _examine([cls for cls in classes if cls.database == name], deployment.of(name))
+        except BackfillError as error:
+            found = [Finding(subject="database", level="problem", message=scrub(str(error)))]
+        findings += [f.model_copy(update={"subject": f"{name}: {f.subject}"}) if name else f for f in found]
+    return findings
+
+
+def _examine(classes: Iterable[type[Backfill]], deployment: Deployment) -> list[Finding]:
     findings = _check("database", partial(_connection, deployment), deployment)
     if any(finding.level == "problem" for finding in findings):
         return findings
@@ -174,7 +189,7 @@ def _walk(target: Target, backfill: Backfill) -> Verdicts:
 
 
 def _lag(deployment: Deployment) -> Verdicts:
-    target, monitor = Target(_AnyBackfill, deployment), deployment.lag_monitor
+    target, monitor = Target(_AnyBackfill, replace(deployment, fields_of=None)), deployment.lag_monitor
     settings = throttle_settings(target)
     if not settings.enabled:
         yield "warning", "The throttle is turned off, so runs ignore replica lag."

@@ -25,16 +25,21 @@ CENTURY_HOURS = 100 * 365 * 24
     metavar="VERSION",
     help="With --sql: the version that the tables have now. Default: there are none.",
 )
+@click.option("--database", metavar="NAME", help="With --sql: a key of `databases`. Default: `database`.")
 @reports
-def migrate(sql: bool, since: int) -> Report:
+def migrate(sql: bool, since: int, database: str | None) -> Report:
     """Create or upgrade the state tables."""
     location = Location()
     if since and not sql:
         raise InvalidInput("--since goes with --sql. Without both, the tables' own version is used.")
+    if database is not None and not sql:
+        raise InvalidInput("--database goes with --sql. Without both, every database is migrated.")
     if sql:
-        script = migrations.as_sql(
-            dialect_for(location.deployment.url), since, location.deployment.state_schema
-        )
+        if database not in (known := location.catalog.databases):
+            named = ", ".join(filter(None, known))
+            raise InvalidInput(f"Give --database one of: {named}." if named else "Leave out --database.")
+        chosen = location.deployment.of(database)
+        script = migrations.as_sql(dialect_for(chosen.url), since, chosen.state_schema)
         return Report({"sql": script}, script.rstrip())
     deployment, results = location.deployment, []
     groups = control.by_store(location.matching(None, None)) or {deployment.store_of(deployment.database): []}
@@ -78,7 +83,7 @@ def doctor(name: str | None) -> Report:
 
     location = Location()
     classes = [location.catalog.get(name)] if name is not None else list(location.catalog.backfills.values())
-    findings = examine(classes, location.deployment)
+    findings = examine(classes, location.deployment, location.catalog.databases if name is None else ())
     return Report(
         findings,
         text.table(["Result", "Subject", "Finding"], [(f.level, f.subject, f.message) for f in findings]),

@@ -120,7 +120,7 @@ def _launch_all(
     location: Location, launches: Sequence[Launch], *, several: bool, yes: bool, queue: bool = False
 ) -> Report:
     if not yes and any(launch.spec.action is not Action.DRY_RUN for launch in launches):
-        _confirm_production(location, launches)
+        _confirm_production(launches)
     carry_out = _enqueue if queue else partial(_execute, location)
     summaries = _launch_each(launches, carry_out) if several else [carry_out(launches[0])]
     outcomes = [_outcome(summary, queued=queue) for summary in summaries]
@@ -199,10 +199,11 @@ def _outcome(summary: Summary, *, queued: bool) -> tuple[str, bool]:
     return text.line(summary.sentence()), summary.green and not summary.problem
 
 
-def _confirm_production(location: Location, launches: Sequence[Launch]) -> None:
-    if location.deployment.production and sys.stdin.isatty():
-        first = launches[0].target
+def _confirm_production(launches: Sequence[Launch]) -> None:
+    marked = [launch.target for launch in launches if launch.target.deployment.production]
+    if marked and sys.stdin.isatty():
+        first = marked[0]
         what = first.scope if len(launches) == 1 else counted(len(launches), "run")
-        database = first.database if len(launches) == 1 else location.deployment.database
+        database = first.database if len(launches) == 1 else first.deployment.database
         if not click.confirm(text.line(f"{database} is marked as production. Launch {what}?"), err=True):
             raise Refused("Not confirmed, so nothing was launched.")

@@ -18,7 +18,7 @@ _ADDRESS = {"host", "hostaddr", "port", "unix_socket", "dbname", "database", "db
 _UNKNOWN_OPTION = re.compile(r"""(?:invalid connection option|unexpected keyword argument) ['"]([^'"]+)""")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Access:
     connect_args: Callable[[], Mapping[str, Any]] = dict
     engine: sa.Engine | None = None  # It serves every database of its own server and user.
@@ -27,7 +27,7 @@ class Access:
     def to(cls, bind: str | sa.URL | sa.Engine) -> tuple[str | sa.URL, Access]:
         """The URL of what a caller gave, and the way to connect there."""
         if isinstance(bind, str | sa.URL):
-            return bind, cls()
+            return bind, BY_URL
         if not isinstance(bind, sa.Engine) or bind.dialect.is_async:
             raise InvalidInput("Give the database as a URL, or as a SQLAlchemy `Engine` that is not async.")
         if bind.get_execution_options().get("schema_translate_map"):
@@ -107,6 +107,9 @@ class Access:
             if url.database != engine.url.database:
                 connection.select_db(url.database)
         return connection
+
+
+BY_URL = Access()
 
 
 def _insist_on_tls(connection: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.access import Access
+from backfill_dagster.database.access import BY_URL, Access
 from backfill_dagster.database.dialects.base import Dialect, Limits
 from backfill_dagster.database.dialects.mysql import MySQL
 from backfill_dagster.database.dialects.postgresql import PostgreSQL
@@ -120,21 +120,26 @@ def roll_back(connection: sa.Connection) -> None:
 class Databases:
     """Opens databases on demand. Schemas of one database share its connections."""
 
-    def __init__(self, access: Access | None = None) -> None:
-        self.access = access or Access()
-        self._engines: dict[tuple[sa.URL, str | None], sa.Engine] = {}
+    def __init__(self) -> None:
+        self._engines: dict[tuple[sa.URL, str | None, Access], sa.Engine] = {}
         self._databases: dict[tuple[sa.Engine, str | None], Database] = {}
         self._lock = threading.Lock()
         self._dialect_for = cache(dialect_for)  # every tenant asks, and reading a URL takes time
 
-    def get(self, url: str | sa.URL, schema: str | None = None, state_schema: str | None = None) -> Database:
+    def get(
+        self,
+        url: str | sa.URL,
+        schema: str | None = None,
+        state_schema: str | None = None,
+        access: Access = BY_URL,
+    ) -> Database:
         """A tenant's own `schema` holds its state too, whatever `state_schema` says."""
         dialect = self._dialect_for(url, schema)
         check_state_schema(dialect, state_schema)
-        key = dialect.url, None if schema else state_schema
+        key = dialect.url, None if schema else state_schema, access
         with self._lock:
             if key not in self._engines:
-                self._engines[key] = _create_engine(dialect, key[1], self.access)
+                self._engines[key] = _create_engine(dialect, key[1], access)
                 self._close_idle_connections()
             new = Database(dialect, self._engines[key], state_schema)
             return self._databases.setdefault((new.engine, dialect.schema), new)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from backfill_dagster.database.access import Access
+from backfill_dagster.database.access import BY_URL, Access
 from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases
 from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.rollback_only import RollbackOnlyTransaction, rollback_only_type
@@ -51,13 +51,19 @@ class _RollbackOnlyDatabase(Database):
 
 
 class _RollbackOnlyDatabases(Databases):
-    def __init__(self, access: Access) -> None:
-        super().__init__(access)
+    def __init__(self) -> None:
+        super().__init__()
         self._rollback_only: dict[Database, Database] = {}
 
-    def get(self, url: str | sa.URL, schema: str | None = None, state_schema: str | None = None) -> Database:
+    def get(
+        self,
+        url: str | sa.URL,
+        schema: str | None = None,
+        state_schema: str | None = None,
+        access: Access = BY_URL,
+    ) -> Database:
         with unintercepted():
-            plain = super().get(url, schema, state_schema)
+            plain = super().get(url, schema, state_schema, access)
         return self._rollback_only.setdefault(
             plain, _RollbackOnlyDatabase(plain.dialect, plain.engine, state_schema)
         )
@@ -66,5 +72,5 @@ class _RollbackOnlyDatabases(Databases):
 @contextmanager
 def rollback_only_deployment(deployment: Deployment) -> Iterator[Deployment]:
     """The same deployment on connections of its own, which are closed afterwards."""
-    with _RollbackOnlyDatabases(deployment.databases.access) as databases:
+    with _RollbackOnlyDatabases() as databases:
         yield replace(deployment, databases=databases, subscribers=())

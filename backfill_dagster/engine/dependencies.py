@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.database.access import Access
-from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases, dialect_for
+from backfill_dagster.database.connect import STATE_LIMITS, Database, dialect_for
 from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.engine import verification
 from backfill_dagster.engine.target import Deployment, Target, all_targets, has_tenants, refusing_errors
@@ -48,7 +48,10 @@ def waited_for(earlier: type[Backfill], target: Target, *, look_again: bool) -> 
         stored = state.runs.params(run.id)
         return _started_with(earlier, {name: stored[name] for name in required if name in stored})(state, run)
 
-    targets = _targets(earlier, target.deployment, target.tenant)
+    try:
+        targets = _targets(earlier, target.deployment, target.tenant)
+    except Unreachable as error:  # Its tenants may be listed in another database than the target's.
+        return [Summary.not_started(Scope(earlier.name, ""), str(error))]
     return _not_done(targets, counts if required else _started_with(earlier, {}), look_again=look_again)
 
 
@@ -72,7 +75,7 @@ def require_done(
         summaries = [s for tenant in sorted(tenants) for s in _first_not_done(Scope(backfill, tenant), runs)]
     else:
         address, access = Access.to(url if engine.dialect.is_async else engine)
-        deployment = Deployment(address, state_schema=state_schema, databases=Databases(access))
+        deployment = Deployment(address, state_schema=state_schema, access=access)
         with deployment.databases:
             targets, counts = all_targets(backfill, deployment), _started_with(backfill, params or {})
             summaries = _not_done(targets, counts, look_again=True, migration=connection)

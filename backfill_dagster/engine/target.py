@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.backfill import Backfill, check_class, in_app_context, overrides
 from backfill_dagster.database import faults
+from backfill_dagster.database.access import BY_URL, Access
 from backfill_dagster.database.connect import STATE_LIMITS, Database, Databases
 from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.health import HealthCheck
@@ -44,11 +45,17 @@ class LagSource(Protocol):
 
 @dataclass
 class Deployment:
-    """What all backfills of a code location share. Close `databases` when done with it."""
+    """What the backfills of one database share. `of` leads to the code location's other databases.
+
+    Close `databases` when done with it, which serves those too.
+    """
 
     url: str | sa.URL
     production: bool = False
     state_schema: str | None = None
+    access: Access = BY_URL
+    name: str | None = None  # What its backfills have for `database`.
+    fields_of: Callable[[str | None], Mapping[str, Any]] | None = None  # What differs in another database.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     session_factory: Any = None  # These two serve the backfills that have none of their own.
     app_context: Callable[[], Any] | None = None
@@ -59,13 +66,22 @@ class Deployment:
     log: logging.Logger = field(default_factory=lambda: logging.getLogger("backfill"))
     databases: Databases = field(default_factory=Databases)
     _stores: dict[Database, Store] = field(default_factory=dict, init=False, repr=False)
+    _others: dict[str | None, Deployment] = field(default_factory=dict, init=False, repr=False)
+
+    def of(self, name: str | None) -> Deployment:
+        """Each is looked up on first use, so that one whose URL is not set holds up no other."""
+        if name == self.name or self.fields_of is None:
+            return self
+        if name not in self._others:
+            self._others.setdefault(name, replace(self, **self.fields_of(name)))
+        return self._others[name]
 
     @cached_property
     def database(self) -> Database:
         return self.open(self.url)
 
     def open(self, url: str | sa.URL, schema: str | None = None) -> Database:
-        return self.databases.get(url, schema, self.state_schema)
+        return self.databases.get(url, schema, self.state_schema, self.access)
 
     def store_of(self, database: Database) -> Store:
         return self._stores.setdefault(database, Store(database))
@@ -86,10 +102,14 @@ class _Resources:
 class Target:
     def __init__(self, cls: type[Backfill], deployment: Deployment, tenant: Any = None) -> None:
         """`tenant` is a value that `tenants()` gave. Use `open_target` for one that a person typed."""
-        self.cls, self.deployment, self.tenant = cls, deployment, tenant
+        self.cls, self._opened_from, self.tenant = cls, deployment, tenant
         self.scope = Scope(cls.name, "" if tenant is None else str(tenant))
         self.secrets: list[str] = []
         self.siblings: list[Target] = []  # every tenant's target, where they were listed
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        return self._opened_from.of(self.cls.database)
 
     @cached_property
     def database(self) -> Database:
@@ -235,7 +255,7 @@ def all_targets(cls: type[Backfill], deployment: Deployment) -> list[Target]:
     """One target for each tenant, or the only one."""
     if not has_tenants(cls):
         return [Target(cls, deployment)]
-    backfill, database = Target(cls, deployment).instance(), deployment.database
+    backfill, database = Target(cls, deployment).instance(), deployment.of(cls.database).database
     with (
         refusing_errors(database, f"Listing the tenants of {cls.name}", []),
         database.reading() as connection,

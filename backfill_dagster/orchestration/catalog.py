@@ -3,7 +3,7 @@
 import importlib
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +14,6 @@ import dagster as dg
 from backfill_dagster.backfill import Backfill
 from backfill_dagster.database import faults
 from backfill_dagster.database.access import Access
-from backfill_dagster.database.connect import Databases
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.engine.target import Deployment
 from backfill_dagster.errors import BackfillError, InvalidBackfill, InvalidInput
@@ -32,8 +31,8 @@ from backfill_dagster.settings import suggest
 @dataclass(frozen=True, eq=False)
 class Catalog:
     backfills: dict[str, type[Backfill]]
-    database: DatabaseResource
-    lag_monitor: LagMonitor
+    databases: dict[str | None, DatabaseResource]  # The one without a name comes first.
+    lag_monitors: dict[str | None, LagMonitor]
     defaults: Mapping[str, Any]
     subscribers: Sequence[Subscriber]
     health_checks: Sequence[HealthCheck]
@@ -42,6 +41,8 @@ class Catalog:
     definitions: dg.Definitions = field(default_factory=dg.Definitions)
     module: str | None = None  # where another process can load it from
     folder: str = "."
+    session_factory: Any = None
+    app_context: Callable[[], Any] | None = None
 
     def get(self, name: str) -> type[Backfill]:
         if name not in self.backfills:
@@ -52,9 +53,10 @@ class Catalog:
     def deployment(self) -> Iterator[Deployment]:
         """For use outside a Dagster run."""
         with ExitStack() as stack:
+            first = next(iter(self.databases))
             deployment = self.deployment_on(
-                with_environment(self.database),
-                self.lag_monitor.resolved(),
+                first,
+                *self._resolved(first),
                 LazyResources(self.resources, stack),
                 logging.getLogger("backfill"),
             )
@@ -63,27 +65,41 @@ class Catalog:
 
     def deployment_on(
         self,
+        name: str | None,
         database: DatabaseResource,
         lag_monitor: LagMonitor,
         resources: Mapping[str, Any],
         log: logging.Logger,
     ) -> Deployment:
         return Deployment(
-            database.url,
-            production=database.production,
-            state_schema=database.state_schema,
+            **_fields(name, database, lag_monitor),
+            fields_of=lambda other: _fields(other, *self._resolved(other)),
+            session_factory=self.session_factory,
+            app_context=self.app_context,
             defaults=self.defaults,
-            lag_monitor=lag_monitor,
             health_checks=self.health_checks,
             subscribers=self.subscribers,
             resources=resources,
             log=log,
-            databases=Databases(Access(database.connect_args)),
         )
+
+    def _resolved(self, name: str | None) -> tuple[DatabaseResource, LagMonitor]:
+        return with_environment(self.databases[name]), self.lag_monitors[name].resolved()
 
     def among(self, resources: Mapping[str, Any] | None) -> Catalog:
         """The catalog with the resources of the code location that it was merged into, if they are known."""
         return self if resources is None else replace(self, resources=resources)
+
+
+def _fields(name: str | None, database: DatabaseResource, lag_monitor: LagMonitor) -> dict[str, Any]:
+    return {
+        "name": name,
+        "url": database.url,
+        "production": database.production,
+        "state_schema": database.state_schema,
+        "access": Access(database.connect_args),
+        "lag_monitor": lag_monitor,
+    }
 
 
 class NoBackfills(InvalidInput):

@@ -29,9 +29,11 @@ class BackfillsComponent(dg.Component, dg.Resolvable):
     The attributes are the arguments of `build_definitions`. `{env: NAME}` stands for an `EnvVar`.
     """
 
-    database: dict[str, Any]
+    database: dict[str, Any] | None = None
     package: str | None = None
     lag_monitor: dict[str, Any] | None = None
+    databases: dict[str, dict[str, Any]] | None = None
+    lag_monitors: dict[str, dict[str, Any]] | None = None
     notify: list[Any] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, str] | None = None
@@ -42,16 +44,25 @@ class BackfillsComponent(dg.Component, dg.Resolvable):
     automation_condition: Annotated[Any, FROM_TEMPLATE] = None
     subscribers: Annotated[Any, FROM_TEMPLATE] = None
     health_checks: Annotated[Any, FROM_TEMPLATE] = None
+    session_factory: Annotated[Any, FROM_TEMPLATE] = None
+    app_context: Annotated[Any, FROM_TEMPLATE] = None
     executor: Annotated[Any, FROM_TEMPLATE] = None
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         options = {name: value for name, value in vars(self).items() if value is not None}
         package, settings = options.pop("package", None), options.pop("settings")
-        options["database"] = _database(_with_variables(self.database))
-        options["lag_monitor"] = LagMonitor(**_with_variables(self.lag_monitor or {}))
+        for name, build in {"database": _database, "lag_monitor": _lag_monitor}.items():
+            if name in options:
+                options[name] = build(_with_variables(options[name]))
+            named = options.get(f"{name}s", {})
+            options[f"{name}s"] = {key: build(_with_variables(fields)) for key, fields in named.items()}
         options["notify"] = _with_variables(self.notify or [])
         backfills = importlib.import_module(package or compat.component_module(context))
         return build_definitions(backfills, **options, **settings)
+
+
+def _lag_monitor(fields: dict[str, Any]) -> LagMonitor:
+    return LagMonitor(**fields)
 
 
 def _database(fields: dict[str, Any]) -> DatabaseResource:

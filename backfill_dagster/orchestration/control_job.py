@@ -65,12 +65,13 @@ def control_job(catalog: Catalog) -> dg.JobDefinition:
             "all_tenants": dg.Field(bool, default_value=False, description="In place of `tenant`."),
             "reason": dg.Field(str, default_value="", description="Stored with a pause or a cancel."),
         },
-        required_resource_keys={names.DATABASE},
+        required_resource_keys={names.DATABASE} if None in catalog.databases else set(),
         out={},
     )
     def stop(context):  # type: ignore[no-untyped-def]
-        given, database = context.op_config, getattr(context.resources, names.DATABASE)
-        located = replace(catalog.among(_resources_of(context)), database=database)
+        given, located = context.op_config, catalog.among(_resources_of(context))
+        if database := getattr(context.resources, names.DATABASE, None):
+            located = replace(located, databases=located.databases | {None: database})
         try:
             with located.deployment() as deployment:
                 cls, actor = catalog.get(given["backfill"]), actor_of(context.run)

@@ -3,13 +3,14 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import dagster as dg
 
-from backfill_dagster.backfill import KINDS, Backfill, check_class, description
+from backfill_dagster.backfill import KINDS, Backfill, application_problem, check_class, description
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.errors import InvalidBackfill, InvalidInput
 from backfill_dagster.events import Subscriber
@@ -24,14 +25,18 @@ from backfill_dagster.orchestration.resources import DatabaseResource, LagMonito
 from backfill_dagster.orchestration.schedules import schedule_for
 from backfill_dagster.orchestration.sensor import backfill_sensor
 from backfill_dagster.params import describe
-from backfill_dagster.settings import Settings, checked
+from backfill_dagster.settings import Settings, checked, suggest
 
 
 def build_definitions(
     backfills: ModuleType | Iterable[type[Backfill]],
     *,
-    database: DatabaseResource,
+    database: DatabaseResource | None = None,
     lag_monitor: LagMonitor | None = None,
+    databases: Mapping[str, DatabaseResource] | None = None,
+    lag_monitors: Mapping[str, LagMonitor] | None = None,
+    session_factory: Any = None,
+    app_context: Callable[[], Any] | None = None,
     resources: Mapping[str, Any] | None = None,
     subscribers: Sequence[Subscriber] = (),
     notify: Sequence[str] = (),
@@ -47,32 +52,39 @@ def build_definitions(
 ) -> dg.Definitions:
     """An asset and a job for each backfill in a package or list, with their schedules and the sensor.
 
+    `databases` and `lag_monitors` serve the classes that name a `database`, under that name.
+    `session_factory` and `app_context` serve those that have none of their own.
     `notify` takes apprise URLs or EnvVars. Any field of `Settings` may be given as a default.
     The options from `tags` on are Dagster's, for every asset whose class has no attribute of that name.
     """
     options = AssetOptions(tags, owners, group_name, key_prefix, pool, automation_condition)
     options.checked("of build_definitions")
     checked(Settings, default_settings, "in build_definitions")
-    if not isinstance(database, DatabaseResource):
-        raise InvalidInput('`database` must be like DatabaseResource(url=dg.EnvVar("DATABASE_URL")).')
-    if not isinstance(lag_monitor, LagMonitor | None):
-        raise InvalidInput("`lag_monitor` must be a LagMonitor, or an instance of a subclass of it.")
+    if problem := application_problem(session_factory, app_context):
+        raise InvalidInput(f"`build_definitions` {problem}.")
+    by_name, monitors = (
+        _by_name("databases", database, databases),
+        _by_name("lag_monitors", lag_monitor, lag_monitors),
+    )
+    classes = _collect(backfills)
+    _check_databases(classes.values(), by_name, monitors)
     notices = [Notices([notify] if isinstance(notify, str) else notify)] if notify else []
     catalog = Catalog(
-        _collect(backfills),
-        database,
-        lag_monitor or LagMonitor(),
+        classes,
+        by_name,
+        {name: monitors.get(name) or LagMonitor() for name in by_name},
         default_settings,
         [*subscribers, *notices],
         health_checks,
         executor,
         resources or {},
+        session_factory=session_factory,
+        app_context=app_context,
     )
-    own = {
-        names.CATALOG: catalog,
-        names.DATABASE: hide_password(database),
-        names.LAG_MONITOR: hide_password(catalog.lag_monitor),
-    }
+    own: dict[str, Any] = {names.CATALOG: catalog}
+    for name, resource in by_name.items():
+        database_key, monitor_key = names.resources_of(name)
+        own |= {database_key: hide_password(resource), monitor_key: hide_password(catalog.lag_monitors[name])}
     if taken := own.keys() & (resources or {}).keys():
         raise InvalidInput(f"The resource key {min(taken)!r} is taken. Give yours another.")
     assets = {cls: backfill_asset(cls, default_settings, options) for cls in catalog.backfills.values()}
@@ -85,6 +97,39 @@ def build_definitions(
         sensors=[backfill_sensor(catalog, list(jobs.values()), keys)] if jobs else [],
         resources={**own, **(resources or {})},
     )
+
+
+def _by_name[T](argument: str, unnamed: T | None, named: Mapping[str, T] | None) -> dict[str | None, T]:
+    if not isinstance(named, Mapping | None) or not all(
+        isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_]+", name) for name in named or ()
+    ):
+        raise InvalidInput(f"`{argument}` must be a dict whose keys have letters, digits and underscores.")
+    found: dict[str | None, T] = {} if unnamed is None else {None: unnamed}
+    found.update((named or {}).items())
+    return found
+
+
+def _check_databases(
+    classes: Iterable[type[Backfill]], databases: Mapping[str | None, Any], monitors: Mapping[str | None, Any]
+) -> None:
+    if not databases or not all(isinstance(given, DatabaseResource) for given in databases.values()):
+        raise InvalidInput('`database` must be like DatabaseResource(url=dg.EnvVar("DATABASE_URL")).')
+    if not all(isinstance(given, LagMonitor) for given in monitors.values()):
+        raise InvalidInput("`lag_monitor` must be a LagMonitor, or an instance of a subclass of it.")
+    wanted = [("A lag monitor", name) for name in monitors]
+    wanted += [(cls.name, cls.database) for first in classes for cls in (first, *first.after)]
+    for who, name in wanted:
+        if name is None and name not in databases:
+            raise InvalidInput(
+                f"{who} names no database, and `build_definitions` has no `database`. Add one."
+            )
+        if name is not None and name not in databases:
+            nearest = (
+                suggest(name, list(filter(None, databases))) if len(databases) > (None in databases) else ""
+            )
+            raise InvalidInput(
+                f"{who} is for the database {name!r}, which `databases` lacks. {nearest}".strip()
+            )
 
 
 def _job(catalog: Catalog, cls: type[Backfill], key: dg.AssetKey) -> Any:

@@ -27,6 +27,12 @@ PENDING_TAG = "backfill/errand"  # the key of the pending launch that the sensor
 MISFIRES_TAG = "backfill/misfires"  # the runs before it that ended without taking that launch up
 
 
+def resources_of(database: str | None) -> tuple[str, str]:
+    """The keys of a database's own resource and of its lag monitor."""
+    suffix = "" if database is None else f"_{database}"
+    return DATABASE + suffix, LAG_MONITOR + suffix
+
+
 def graph_name(cls: type[Backfill]) -> str:
     """A job and a graph cannot share a name."""
     return cls.name + GRAPH_SUFFIX

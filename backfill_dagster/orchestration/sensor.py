@@ -12,7 +12,7 @@ import dagster as dg
 import sqlalchemy as sa
 
 from backfill_dagster.engine.target import Deployment, Target, all_targets, has_tenants
-from backfill_dagster.errors import BackfillError
+from backfill_dagster.errors import BackfillError, Unreachable
 from backfill_dagster.events import Event
 from backfill_dagster.orchestration import compat, names
 from backfill_dagster.orchestration.catalog import Catalog
@@ -109,14 +109,21 @@ class Tick:
     def _targets_by_address(self) -> list[list[Target]]:
         """Group without opening a database: making a pool for each of a thousand would outlast the tick."""
         groups: dict[object, list[Target]] = {}
+        down: set[str | None] = set()  # Each try to connect there may take seconds.
         for cls in self._catalog.backfills.values():
+            if has_tenants(cls) and cls.database in down:
+                continue
             with self._collecting_problems(Target(cls, self._deployment)):
-                targets = all_targets(cls, self._deployment)
+                try:
+                    targets = all_targets(cls, self._deployment)
+                except Unreachable:
+                    down.add(cls.database)
+                    raise
                 if has_tenants(cls):
                     self._keep_partitions(names.partitions_name(cls), [t.scope.tenant for t in targets])
                 for target in targets:
                     with self._collecting_problems(target):
-                        groups.setdefault(target.address, []).append(target)
+                        groups.setdefault((cls.database, target.address), []).append(target)
         return list(groups.values())
 
     def _keep_partitions(self, name: str, tenants: list[str]) -> None:

@@ -36,7 +36,7 @@ PAUSED, CANCELLED, ALREADY_RUNNING = "Paused", "Cancelled", "Already running"
 def resource_keys(cls: type[Backfill]) -> set[str]:
     verified = [earlier for earlier in cls.after if can_be_asked(earlier)]  # `after` runs their code too.
     wanted = {key for each in (cls, *verified) for key in each.required_resource_keys}
-    return {names.CATALOG, names.DATABASE, names.LAG_MONITOR, *wanted}
+    return {names.CATALOG, *names.resources_of(cls.database), *wanted}
 
 
 def run_step[Result](
@@ -131,9 +131,8 @@ def was_terminated(run: dg.DagsterRun | None) -> bool:
 def deployment_of(context: dg.OpExecutionContext, cls: type[Backfill]) -> Deployment:
     resources = {key: getattr(context.resources, key) for key in resource_keys(cls)}
     catalog: Catalog = resources[names.CATALOG]
-    deployment = catalog.deployment_on(
-        resources[names.DATABASE], resources[names.LAG_MONITOR], resources, context.log
-    )
+    database, lag_monitor = (resources[key] for key in names.resources_of(cls.database))
+    deployment = catalog.deployment_on(cls.database, database, lag_monitor, resources, context.log)
     to_dagster = partial(reporting.report_to, context, wording_of(context.run))
     return replace(deployment, subscribers=[to_dagster, *catalog.subscribers])
 

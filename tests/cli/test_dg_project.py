@@ -37,8 +37,8 @@ dg.Definitions.validate_loadable(defs)
 assert (spec.key.path, spec.group_name) == (["shop", "fixes", "example"], "repairs")
 assert (spec.tags["env"], spec.owners) == ("live", ["team:shop"])
 assert spec.automation_condition.get_label() == "on_missing"
-assert (catalog.defaults, catalog.lag_monitor.lag_hard) == ({"sleep_ms": 20}, 70)
-assert isinstance(catalog.lag_monitor.replica_urls[0], dg.EnvVar)
+assert (catalog.defaults, catalog.lag_monitors[None].lag_hard) == ({"sleep_ms": 20}, 70)
+assert isinstance(catalog.lag_monitors[None].replica_urls[0], dg.EnvVar)
 """
 
 
