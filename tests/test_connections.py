@@ -224,3 +224,21 @@ def test_an_engine_reaches_a_tenants_schema_on_mysql(mysql_url, new_database):
     hooks = {"tenants": lambda _: ["a"], "tenant_schema": lambda _: sa.make_url(tenant_url).database}
     run_backfill(type("Tenants", (BumpObjects,), hooks), main.engine, tenant="a")
     assert (main.column(), tenant.column()) == ([0, 0], [1, 1])
+
+
+def test_a_tenants_schema_goes_in_front_of_the_search_path(postgresql_url):
+    main = filled(postgresql_url, 2)
+    for statement in [
+        "CREATE SCHEMA acme CREATE TABLE items (LIKE public.items INCLUDING ALL)",
+        "INSERT INTO acme.items TABLE public.items",
+        "CREATE SCHEMA shared CREATE VIEW steps AS SELECT 5 AS step",
+        f"ALTER DATABASE {sa.make_url(postgresql_url).database} SET search_path = public, shared",
+    ]:
+        main.execute(statement)
+
+    def process(self, item):
+        item.n += self.session.scalar(sa.text("SELECT step FROM steps"))
+
+    hooks = {"tenants": lambda _: ["acme"], "tenant_schema": lambda self: self.tenant}
+    run_backfill(backfill(sa.select(Item), process, **hooks), postgresql_url, tenant="acme")
+    assert (main.column(), main.execute("SELECT n FROM acme.items")) == ([0, 0], [(5,), (5,)])

@@ -128,9 +128,12 @@ class PostgreSQL(Dialect):
         settings = {name: str(math.ceil(seconds * 1000)) for name, seconds in timeouts.items()}
         settings |= {"application_name": f"backfill {limits.worker}".strip(), "jit": "off"}
         settings["extra_float_digits"] = "1"  # With fewer, a double in a key would come back rounded.
-        if self.schema:
-            settings["search_path"] = '"{}", public'.format(self.schema.replace('"', '""'))
         calls = ", ".join(f"set_config('{name}', %s, true)" for name in settings)
+        if self.schema:
+            # The role's own path may lead to shared tables, or to the types of an extension.
+            path = "concat_ws(', ', %s::text, nullif(current_setting('search_path'), ''))"
+            calls += f", set_config('search_path', {path}, true)"
+            settings["search_path"] = '"{}"'.format(self.schema.replace('"', '""'))
         connection.exec_driver_sql(f"SELECT {calls}", tuple(settings.values()))
 
     @contextmanager
