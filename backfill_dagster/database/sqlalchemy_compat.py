@@ -191,8 +191,8 @@ def silence_commit_listeners(
     silenced.still_called, dispatch.after_commit = unless, silenced
 
 
-def fire_before_commit(session: orm.Session) -> None:
-    session.dispatch.before_commit(session)
+def fire_on_session(event: str, session: orm.Session) -> None:
+    getattr(session.dispatch, event)(session)
 
 
 def fire_rollback(session: orm.Session, transaction: orm.SessionTransaction | None) -> None:

@@ -67,6 +67,15 @@ def test_continuum_keeps_a_version_and_a_transaction_for_each_row(url, reference
     assert (len(found[1]), found[2]) == (GOOD, [(GOOD,)])
 
 
+def test_continuum_keeps_versions_for_the_other_kinds_and_none_in_a_dry_run(url):
+    script = f"from tests.engine.applications.with_continuum import *; prepare({url!r})"
+    subprocess.run([sys.executable, "-c", f"{script}; run_the_other_kinds({url!r})"], cwd=ROOT, check=True)
+    assert read(url, "SELECT n, count(*) FROM articles_version GROUP BY n ORDER BY n") == [
+        [(1, GOOD), (2, GOOD)]
+    ]
+    assert read(url, "SELECT count(DISTINCT transaction_id) FROM articles_version WHERE n = 2") == [[(GOOD,)]]
+
+
 def on_flask(url, handler, *kind, config=(), **attributes):
     with_flask.prepare(url)
     app = create_app(url, **dict(config))

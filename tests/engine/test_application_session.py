@@ -164,6 +164,17 @@ def test_hooks_commit_with_their_own_jobs_and_pass_on_their_info(url, table, mak
 
 
 @on_sqlite
+def test_what_before_commit_gathers_for_a_hook_reaches_no_row(url, table, maker):
+    told = []
+    sa.event.listen(
+        maker, "before_commit", lambda s: s.info.setdefault("ids", []).extend(i.id for i in s.dirty)
+    )
+    sa.event.listen(maker, "after_commit", lambda s: told.extend(s.info.pop("ids")))
+    run_backfill(job(maker, bump, before_batch=lambda _: None), url)
+    assert told == list(range(1, 21))
+
+
+@on_sqlite
 def test_a_commit_listener_that_raises_repeats_no_row(url, table, maker, caplog):
     sa.event.listen(maker, "after_commit", lambda _: 1 / 0)
     assert run_backfill(job(maker, bump), url).done
@@ -294,6 +305,9 @@ def test_a_second_session_is_refused_even_if_the_handler_catches_that(url, table
 
     with pytest.raises(BackfillError, match=r"second session.*`session_factory`"):
         run_backfill(job(None, handler, kind), url)
+    if use == "writes":
+        samples = run_backfill(job(None, handler, kind), url, dry_run=True).dry_run.samples
+        assert "`session_factory`" in samples[0].error
     assert (table.column(), table.noted()) == ([0] * 20, [])
 
 

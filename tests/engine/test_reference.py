@@ -10,6 +10,7 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+from sqlalchemy import orm
 
 from backfill_dagster import EventKind, run_backfill
 from tests.engine import handlers
@@ -34,19 +35,21 @@ def compare(url, engine):
         with engine.connect() as connection:
             return handlers.contents(connection) | {"failed": failed}
 
-    def backfill(handler, size):
+    def backfill(handler, size, **attributes):
         events = []
         options = {"batch_size": size, "raise_on_error": False, "subscribers": [events.append], "tries": 1}
-        summary = run_backfill(handler.backfill(next(names)), url, **options)
+        summary = run_backfill(type("Job", (handler.backfill(next(names)),), attributes), url, **options)
         assert summary.status == "completed", summary.sentence()
         return sorted(int(event.data["key"]) for event in events if event.kind is EventKind.ROW_FAILED)
 
-    def compare(handler, sizes):
+    def compare(handler, sizes, **attributes):
         with engine.begin() as connection:
             handlers.set_trigger(connection, handler.trigger)
         expected = after(lambda: handlers.reference_loop(engine, handler))
         for size in sizes:
-            assert after(lambda size=size: backfill(handler, size)) == expected, f"{handler}, size {size}"
+            assert after(lambda size=size: backfill(handler, size, **attributes)) == expected, (
+                f"{handler}, size {size}"
+            )
 
     return compare
 
@@ -66,6 +69,35 @@ def test_generated_handlers_end_as_the_reference_loop_does(compare):
         compare(handler, [size, None])
 
     check()
+
+
+def test_so_they_do_in_a_session_whose_listeners_await_the_commit(compare):
+    class Own(orm.Session):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.commits = 0
+
+    def count(session):
+        session.commits += 1
+        counts.add(session.commits)
+
+    counts = set()
+    sa.event.listen(Own, "after_commit", count)
+
+    @seed(int(os.environ.get("BACKFILL_TEST_SEED", "1")))
+    @settings(
+        max_examples=max(1, COUNT // 6),
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(handlers.handlers)
+    def check(handler):
+        compare(handler, [None], session_factory=Own)
+
+    check()
+    assert counts == {1}
 
 
 @pytest.mark.parametrize("rows", ["plain", "core"])

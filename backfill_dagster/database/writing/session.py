@@ -93,7 +93,10 @@ class BatchSession(compat.Session):
         finally:
             self.flushing = before
         if known is not None:
-            self._gathered |= self._application_state().keys() - known.keys()
+            self._note_gathered(known)
+
+    def _note_gathered(self, known: Container[tuple[bool, Any]]) -> None:
+        self._gathered.update(key for key in self._application_state() if key not in known)
 
     def begin(self, nested: bool = False) -> orm.SessionTransaction:
         self.in_place.flag_all()
@@ -123,8 +126,9 @@ class BatchSession(compat.Session):
         if not commit_listeners.awaits_commit(self):
             self._end_work()
             return
-        objects, transaction = [*self], self.get_transaction()
+        objects, transaction, known = [*self], self.get_transaction(), self._application_state()
         self._end_work()
+        self._note_gathered(known)
         commit_listeners.hold(self.guard.connection, self, objects, transaction)
 
     def _end_work(self) -> None:

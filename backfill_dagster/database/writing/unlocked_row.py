@@ -173,8 +173,9 @@ class UnlockedSession(BatchSession):
 
     def _end_work(self) -> None:
         """The session may have begun the connection's transaction, so SQLAlchemy's own way would commit."""
-        compat.fire_before_commit(self)
+        compat.fire_on_session("before_commit", self)
         self.flush()
+        compat.fire_on_session("after_commit", self)  # This calls only the listeners that do not await it.
 
     def connection(self, *args: Any, **options: Any) -> sa.Connection:
         if self.on_connection:

@@ -338,11 +338,14 @@ def call_session(
     backfill: Backfill, guard: StatementGuard, session: UnlockedSession | None = None
 ) -> Iterator[UnlockedSession]:
     session = session or UnlockedSession.open(backfill, guard)
+    savepoint = guard.connection.get_nested_transaction()  # A dry run has one.
     try:
         with handing_out(backfill.session_factory, session):
             yield session
+        guard.end_savepoints_after(savepoint, keep=True)
     except Exception:
         session.tell_of_failure()
+        guard.end_savepoints_after(savepoint, keep=False)
         raise
     finally:
         session.discard()

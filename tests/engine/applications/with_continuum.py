@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy_continuum import make_versioned
 
-from backfill_dagster import RowBackfill
+from backfill_dagster import BatchBackfill, EffectBackfill, RowBackfill, run_backfill
 from tests.engine.applications import FAILING, ROWS
 from tests.support import engine_for
 from tests.support.workers import trap
@@ -64,3 +64,30 @@ class Job(RowBackfill):
 
     def process(self, article):
         handle(self.session, article)
+
+
+class InBatches(BatchBackfill):
+    name = "in_batches"
+    collection = Job.collection
+
+    def process_batch(self, batch):
+        for article in batch.rows():
+            article.n = -1 if article.id in FAILING else 1
+
+
+class Calls(EffectBackfill):
+    name = "calls"
+    collection = Job.collection
+
+    def perform(self, article):
+        article.n = -1 if article.id in FAILING else 2
+
+
+def run_the_other_kinds(url):
+    for cls in (Job, InBatches, Calls):
+        report = run_backfill(cls, url, dry_run=True, samples=2).dry_run
+        assert all(
+            "inserted into articles_version" in str(sample.other_writes) for sample in report.samples[:1]
+        )
+    for cls in (InBatches, Calls):
+        assert run_backfill(cls, url, raise_on_error=False).left_over == len(FAILING)
