@@ -288,7 +288,7 @@ def open_target(cls: type[Backfill], deployment: Deployment, tenant: Any = None)
     targets = {target.scope.tenant: target for target in all_targets(cls, deployment)}
     if tenant is None or str(tenant) not in targets:
         problem = (
-            "needs a tenant (`--tenant`, or a partition)" if tenant is None else f"has no tenant {tenant!r}"
+            "needs a tenant (in Dagster, a partition)" if tenant is None else f"has no tenant {tenant!r}"
         )
         raise InvalidInput(
             f"{cls.name} {problem}. {suggest(str(tenant or ''), targets)}", {"tenant": problem}
