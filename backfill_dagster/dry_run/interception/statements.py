@@ -27,7 +27,7 @@ _HARMLESS_BEFORE_BRACKET = """
     current_schema current_setting database date date_trunc datetime decimal extract floor format_type
     greatest group_concat ifnull json_extract least length lower max min now nullif numeric rank replace
     round row_number strftime string_agg substr substring sum to_char to_regtype trim unnest upper
-    varchar version
+    varchar version pg_postmaster_start_time
 """
 _HARMLESS_NAMES = frozenset(_HARMLESS_BEFORE_BRACKET.split())
 
