@@ -15,6 +15,7 @@ from backfill_dagster.database.connect import Database
 from backfill_dagster.database.dialects import replica_position
 from backfill_dagster.database.dialects.base import Fault, Limits
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.counting import refuse_zero_dates
 from backfill_dagster.database.reading.index_check import SMALL, check_index
 from backfill_dagster.database.reading.private_columns import PrivateColumns
 from backfill_dagster.dry_run.rollback_only import rollback_only, rollback_only_deployment
@@ -170,6 +171,7 @@ def _backfill(real: Target) -> Verdicts:
 
 def _walk(target: Target, backfill: Backfill) -> Verdicts:
     collection = read_collection(target, backfill)
+    refuse_zero_dates(target.database, collection, LIMITS.statement)
     index = check_index(target.database, collection, SMALL + 1)
     yield "ok" if index.ok else "warning", f"Its key is safe to walk. {index}"
     if collection.has_policies:

@@ -8,7 +8,7 @@ for it in another form.
 import operator
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any
 
@@ -52,9 +52,18 @@ class KeyColumn:
         self.column, self.raw = column, raw(column)
         self.read = self.raw if read is None else read
         self.is_plain = read is None
+        self.rejected: Clause | None = None  # Finds the values that reading refuses.
 
     def compare(self, comparison: Comparison, value: sa.ColumnElement[Any]) -> Clause:
         return comparison(self.raw, value)  # type: ignore[no-any-return]
+
+    def is_changed(self, exact: Any, given: Any) -> bool:
+        """Whether `column = given` misses the row, where `given` is how the user's code sees `exact`."""
+        if self.is_plain:
+            return False
+        if isinstance(exact, float):
+            return isinstance(given, float | Decimal) and float(given) != exact
+        return isinstance(exact, str) and isinstance(given, date | time)
 
 
 def key_column(connection: sa.Connection, column: Column, stored_type: Any, *, walked: bool) -> KeyColumn:
@@ -65,7 +74,7 @@ def key_column(connection: sa.Connection, column: Column, stored_type: Any, *, w
         for kind, python_type in ((sa.DateTime, datetime), (sa.Date, date), (sa.Time, ExactTime)):
             if isinstance(stored_type, kind):
                 text = sa.func.to_json(raw(column)).op("#>>")(sa.literal_column("'{}'"))
-                return KeyColumn(column, sa.type_coerce(text, _IsoText(python_type)))
+                return KeyColumn(column, sa.type_coerce(text, _IsoText(python_type, walked)))
     elif server in {"mysql", "mariadb"}:
         if isinstance(stored_type, mysql.TIMESTAMP):
             return LocalTimestamp(column, walked=walked)
@@ -74,7 +83,9 @@ def key_column(connection: sa.Connection, column: Column, stored_type: Any, *, w
         if isinstance(stored_type, sa.Date | sa.DateTime):
             modes = connection.exec_driver_sql("SELECT @@sql_mode").scalar_one()
             if "NO_ZERO_" in modes:
-                return KeyColumn(column, sa.type_coerce(column, _RealDate(f"{column.table}.{column.name}")))
+                dated = KeyColumn(column, sa.type_coerce(column, _RealDate(f"{column.table}.{column.name}")))
+                dated.rejected = sa.or_(*map(sa.cast(column, sa.CHAR).like, ["0000%", "%-00%"]))
+                return dated
     return KeyColumn(column)
 
 
@@ -91,22 +102,34 @@ class ExactTime(time):
 
 
 class _IsoText(sa.types.UserDefinedType[Any]):
-    """What Python cannot hold, such as `infinity`, a year BC or 24:00, stays the server's own text."""
+    """What Python cannot hold, such as `infinity`, a year BC or 24:00, stays the server's own text.
+
+    In a cursor, so do the values that psycopg2 gives for an infinity. That tells them from a lossy cursor.
+    """
 
     cache_ok = True
 
-    def __init__(self, python_class: Any) -> None:
-        self.python_class = python_class
+    def __init__(self, python_class: Any, walked: bool) -> None:
+        self.python_class, self.walked = python_class, walked
 
     def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Any:
         def parse(text: str) -> Any:
             with suppress(ValueError, OverflowError):
                 if not (text.startswith("24:") or text.endswith("BC")):  # Python could misread these.
                     value = self.python_class.fromisoformat(text)
-                    return value.astimezone(UTC) if is_instant(value) else value
+                    value = value.astimezone(UTC) if is_instant(value) else value
+                    return text if self.walked and infinity_read_as(value) else value
             return text
 
         return parse
+
+
+def infinity_read_as(value: Any) -> str | None:
+    """The infinity for which psycopg2 gives this value, if any."""
+    if not isinstance(value, date):
+        return None
+    naive = value.replace(tzinfo=None) if isinstance(value, datetime) else value
+    return {type(value).max: "infinity", type(value).min: "-infinity"}.get(naive)
 
 
 class _RealDate(sa.types.UserDefinedType[Any]):
@@ -143,6 +166,25 @@ class LocalTimestamp(KeyColumn):
         self.named_by_local_time = sa.and_(self._seconds > 0, sa.func.unix_timestamp(local) == self._seconds)
         read = text if walked else sa.case((self.named_by_local_time, local), else_=text)
         super().__init__(column, sa.type_coerce(read, _LocalOrSeconds()))
+
+    def is_changed(self, exact: Any, given: Any) -> bool:
+        return is_instant(exact)
+
+    @staticmethod
+    def repeats(local: datetime) -> Clause:
+        """Whether the session's clocks show this time twice."""
+        seconds = sa.func.unix_timestamp(str(local))
+        steps = range(-_LONGEST_CLOCK_CHANGE, _LONGEST_CLOCK_CHANGE, 1_800)
+        return sa.or_(*(sa.func.from_unixtime(seconds + step) == local for step in steps if step))
+
+    @staticmethod
+    def zone(connection: sa.Connection) -> str:
+        """The session's offsets in January and July. Its name may be just SYSTEM, or change each season."""
+        offsets = []
+        for moment in (datetime(2025, month, 15, tzinfo=UTC) for month in (1, 7)):
+            local = connection.execute(sa.select(sa.func.from_unixtime(int(moment.timestamp())))).scalar_one()
+            offsets.append(str(timezone(local.replace(tzinfo=UTC) - moment)))
+        return " and ".join(dict.fromkeys(offsets))
 
     def compare(self, comparison: Comparison, value: sa.ColumnElement[Any]) -> Clause:
         func, text = sa.func, sa.type_coerce(value, _LocalOrSeconds())

@@ -12,7 +12,14 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from backfill_dagster.database.dialects.base import Clause, Dialect
-from backfill_dagster.database.key_columns import ExactTime, KeyColumn, LocalTimestamp, Raw, is_instant
+from backfill_dagster.database.key_columns import (
+    ExactTime,
+    KeyColumn,
+    LocalTimestamp,
+    Raw,
+    infinity_read_as,
+    is_instant,
+)
 from backfill_dagster.errors import InvalidBackfill
 
 KeyValue = tuple[Any, ...]
@@ -74,6 +81,7 @@ class Key:
         self.names = tuple(column.name for column in self.columns)
         self.raw = tuple(part.read for part in parts)  # Selecting these gives a KeyValue.
         self.is_plain = all(part.is_plain for part in parts)
+        self.rejected = [part.rejected for part in parts if part.rejected is not None]
         up: tuple[Any, ...] = self.columns
         down: tuple[Any, ...] = tuple(map(sa.desc, self.columns))
         self.order, self.reverse_order = (down, up) if descending else (up, down)
@@ -119,6 +127,24 @@ class Key:
     def has_no_literal(self, key: KeyValue) -> bool:
         """Whether a plain `column = value` would miss this row, and might find another."""
         return any(is_instant(key[at]) for at in self._local_times)
+
+    def is_changed(self, exact: KeyValue, given: KeyValue) -> bool:
+        """Whether the user's own SQL, or the ORM's, would miss a row by the values that it was given."""
+        return any(part.is_changed(*pair) for part, *pair in zip(self._parts, exact, given, strict=True))
+
+    def time_zone(self, connection: sa.Connection) -> str | None:
+        """The session's zone, if it decides what these columns are read as."""
+        return LocalTimestamp.zone(connection) if self._local_times else None
+
+    def is_ambiguous(self, connection: sa.Connection, cursor: KeyValue) -> bool:
+        """Whether a cursor could stand for two places. Only release 0.1.0 stored such ones."""
+        doubts: list[Clause] = []
+        for at, (part, value) in enumerate(zip(self._parts, cursor, strict=True)):
+            if at in self._local_times and isinstance(value, datetime) and not is_instant(value):
+                doubts.append(LocalTimestamp.repeats(value))
+            elif connection.dialect.name == "postgresql" and (infinity := infinity_read_as(value)):
+                doubts.append(sa.select(part.column).where(self.equal_to((*cursor[:at], infinity))).exists())
+        return any(connection.scalar(sa.select(doubt)) for doubt in doubts)
 
     def among(self, keys: Sequence[KeyValue]) -> Iterator[Clause]:
         """Conditions that together match these keys, each small enough for any server."""

@@ -225,6 +225,45 @@ def test_objects_whose_primary_key_names_another_row_are_listed(mysql_url):
     assert (summary.done, summary.failed, times_changed(mysql_url)) == (False, 6, {0: 6, 1: 18})
 
 
+def by_keys(table, column):
+    def process_batch(self, batch):
+        self.session.execute(table.update().where(column.in_(batch.keys)).values(n=table.c.n + 1))
+
+    return backfill(sa.select(table), process_batch, BatchBackfill)
+
+
+def test_rows_that_batch_keys_cannot_name_are_listed(mysql_url):
+    table = autumn_night(mysql_url, "at")
+    url = in_zone(mysql_url, "Test/Berlin")
+    summary = run_backfill(by_keys(table, table.c.at), url, batch_size=5, raise_on_error=False)
+    assert (summary.done, summary.failed, times_changed(mysql_url)) == (False, 6, {0: 6, 1: 18})
+
+
+@pytest.mark.parametrize("deletes", [False, True])
+@pytest.mark.parametrize(
+    ("server", "kind", "exact", "changed"),
+    [
+        ("mysql", "float", "0.5", "0.1"),
+        ("postgresql", "real", "0.5", "0.1"),
+        ("postgresql", "date", "2020-01-01", "infinity"),
+    ],
+)
+def test_a_key_that_the_users_code_sees_changed_is_listed(
+    server, kind, exact, changed, deletes, new_database
+):
+    url = new_database(server)
+    execute(
+        url,
+        f"CREATE TABLE walked (k {kind} PRIMARY KEY, n int)",
+        f"INSERT INTO walked VALUES ('{exact}', 0), ('{changed}', 0)",
+    )
+    orm.registry().map_imperatively(walked := type("Walked", (), {}), table := reflect(url))
+    purge = backfill(sa.select(walked), lambda self, row: self.session.delete(row))
+    driven = sa.make_url(url).set(drivername="postgresql+psycopg2") if server == "postgresql" else url
+    summary = run_backfill(purge if deletes else by_keys(table, table.c.k), driven, raise_on_error=False)
+    assert (summary.processed, summary.failed, times_changed(url)[0]) == (1, 1, 1)
+
+
 def test_local_times_that_the_first_release_stored_keep_their_meaning(mysql_url):
     table, local = autumn_night(mysql_url, "sensor, at"), (1, datetime(2025, 10, 26, 1, 30))
     url = in_zone(mysql_url, "Test/Berlin")
@@ -276,6 +315,7 @@ def test_a_zero_date_in_a_key_is_refused_by_name_where_the_server_rejects_it(mys
         mysql_url,
         "SET sql_mode = ''",
         "CREATE TABLE walked (id int, joined datetime, n int, PRIMARY KEY (id, joined))",
+        "INSERT INTO walked VALUES " + ", ".join(f"({-i}, 20200101, 0)" for i in range(1_100)),
         "INSERT INTO walked VALUES (1, '2020-01-01', 0), (2, 0, 0), (3, '2020-00-00', 0), (4, 20200101, 0)",
     )
     cls = bump(reflect(mysql_url), RowBackfill)
@@ -284,8 +324,8 @@ def test_a_zero_date_in_a_key_is_refused_by_name_where_the_server_rejects_it(mys
         for mode in ("NO_ZERO_DATE", "NO_ENGINE_SUBSTITUTION")
     )
     assert_refused_everywhere(cls, strict, "walked.joined is not a safe key: it holds a date such as 0000")
-    assert run_backfill(cls, lax, batch_size=2).done
-    assert times_changed(mysql_url) == {1: 4}
+    assert run_backfill(cls, lax, batch_size=551).done
+    assert times_changed(mysql_url) == {1: 1_104}
 
 
 @pytest.mark.parametrize(

@@ -48,13 +48,16 @@ def test_policies_on_a_table_in_the_filter_are_refused_too(owner):
         run_backfill(backfill(select, lambda *_: {"n": 1}), owner)
 
 
-def test_policies_that_are_turned_on_during_the_walk_stop_it(owner, postgresql_url):
+@pytest.mark.parametrize("table", ["walked", "wanted"])
+def test_policies_that_are_turned_on_during_the_walk_stop_it(table, owner, postgresql_url):
     def process(_, row):
         if row.id == 3:
             raise ValueError
         return {"n": 1}
 
-    cls = backfill(sa.select(reflect(owner)), process, on_row_failed=lambda *_: execute(owner, FORCE))
+    execute(owner, "CREATE TABLE wanted AS SELECT id FROM walked")
+    select = sa.select(reflect(owner)).where(sa.text("id IN (SELECT id FROM wanted)"))
+    cls = backfill(select, process, on_row_failed=lambda *_: execute(owner, FORCE.replace("walked", table)))
     with pytest.raises(Refused, match="Row policies apply"):
         run_backfill(cls, owner, batch_size=5)
     assert run_backfill(cls, postgresql_url, raise_on_error=False).processed == 19

@@ -22,7 +22,6 @@ from backfill_dagster.settings import suggest
 if TYPE_CHECKING:
     from backfill_dagster.database.writing.session import BatchSession
 
-KEYS_CHECKED = 1_000
 _UNCONVERTED = {
     sa.Integer,
     sa.BigInteger,
@@ -49,6 +48,7 @@ class Collection:
         self.dialect = dialect
         self.preserved: dict[str, Any] = {}
         self.has_policies = False  # Row policies choose its rows, as the backfill intends.
+        self.free_tables: list[str] = []  # Otherwise, the tables that must stay free of them.
         self.on_begin: Callable[[sa.Connection], None] = lambda _connection: None
         first = select.column_descriptions[0]
         entity = sa.inspect(first["entity"]) if first.get("entity") is not None else None
@@ -73,6 +73,7 @@ class Collection:
         primary = self.mapper.primary_key if self.mapper else self.table.primary_key
         walked, identity = self.stored.choose([self.column(name) for name in key or ()], list(primary))  # type: ignore[arg-type]
         self.key, self.identity = Key(dialect, walked, descending=descending), Key(dialect, identity)
+        self.time_zone = self.identity.time_zone(connection)
         self.had_order = not select.compare(select.order_by(None))
         self.key_names = {*self.key.names, *self.identity.names}
 
@@ -110,7 +111,15 @@ class Collection:
     def signature(self) -> str:
         """What a cursor depends on. A run cannot continue once this has changed."""
         walk = {"table": self.table.fullname, "key": self.key.names, "identity": self.identity.names}
-        return json.dumps({**walk, "descending": True} if self.key.descending else walk)
+        rare = {"descending": self.key.descending}
+        return json.dumps(walk | {name: value for name, value in rare.items() if value})
+
+    def walks_as(self, signature: str) -> bool:
+        """Release 0.1.0 recorded no time zone."""
+        ours, theirs = (
+            {"time_zone": self.time_zone} | json.loads(text) for text in (self.signature, signature)
+        )
+        return bool(ours == theirs)
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -173,9 +182,6 @@ class Collection:
     def check_statement(self, connection: sa.Connection) -> None:
         """Have the server read the statement, so that a missing column shows before any row changes."""
         connection.execute(self.select.limit(0))
-        if not (self.key.is_plain and self.identity.is_plain):  # Reading a key refuses a zero date.
-            keys = (column.label(None) for column in (*self.key.raw, *self.identity.raw))
-            connection.execute(sa.select(*keys).limit(KEYS_CHECKED)).all()
 
     def lock_subclass_rows(self, connection: sa.Connection, identities: Sequence[KeyValue]) -> None:
         """With joined inheritance, part of a row can live in a table that the collection does not name."""
@@ -209,9 +215,7 @@ class Collection:
                 return dict(zip(zip(*[map(read, rows) for read in readers], strict=True), rows, strict=True))
             if self.selects_objects:
                 found = {row[1:]: row[0] for row in result.unique(lambda row: (id(row[0]), *row[1:]))}
-                if len(set(map(id, found.values()))) < len(found) or any(
-                    map(self.identity.has_no_literal, found)
-                ):
+                if len(set(map(id, found.values()))) < len(found) or self._misleads_the_orm(found):
                     raise LookupError(
                         "the ORM would take this row's primary key for another's. Select the table's columns "
                         "instead of the class"
@@ -222,6 +226,16 @@ class Collection:
             return dict(zip([tuple(row[width:]) for row in frozen.data], visible, strict=True))
 
         return load
+
+    def _misleads_the_orm(self, objects: dict[KeyValue, Any]) -> bool:
+        if self.identity.is_plain or not self.mapper:
+            return False
+        used = {c: self.mapper.get_property_by_column(c).key for c in self.mapper.primary_key}
+        names = [used.get(column, "") for column in self.identity.columns]
+        return any(
+            self.identity.is_changed(identity, tuple(map(vars(row).get, names)))
+            for identity, row in objects.items()
+        )
 
     def _identity_readers(self) -> list[Callable[[Any], Any]] | None:
         """How to read the identity from a loaded row, where it is there and no type converts it."""

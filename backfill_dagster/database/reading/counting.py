@@ -20,6 +20,7 @@ SAMPLE_ROWS = 2_000
 
 def count(database: Database, collection: Collection, seconds: float, ceiling: int) -> RowCount:
     """An exact count if the server gives one in time, or else an estimate."""
+    refuse_zero_dates(database, collection, seconds)
     exact = _within(database, collection, seconds, count_of(collection, sa.true()))
     if exact is not None:
         return RowCount(exact[0], exact=True, at_most=exact[0])
@@ -37,6 +38,14 @@ def count(database: Database, collection: Collection, seconds: float, ceiling: i
     )
     share = sampled[0] / SAMPLE_ROWS if sampled and sampled[0] else 1
     return RowCount(round(table_rows * share), exact=False, at_most=at_most)
+
+
+def refuse_zero_dates(database: Database, collection: Collection, seconds: float) -> None:
+    """Reading such a key refuses it. If the search is cut off, the walk does that when it meets one."""
+    key, identity = collection.key, collection.identity
+    if rejected := [*key.rejected, *identity.rejected]:
+        select = sa.select(*(column.label(None) for column in (*key.raw, *identity.raw)))
+        _within(database, collection, seconds, select.where(sa.or_(*rejected)).limit(1))
 
 
 def split(database: Database, collection: Collection, rows: int, shards: int) -> list[KeyValue]:

@@ -10,6 +10,13 @@ from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.errors import InvalidBackfill
 
 NOT_LOCKABLE = "a row policy lets this role read the row, but not update it"
+# The transaction has a lock on every table that the collection has read, by whatever way.
+_FREE_TABLES = """
+    SELECT DISTINCT oid::regclass::text FROM pg_locks JOIN pg_class ON oid = relation
+    WHERE pid = pg_backend_pid() AND relkind IN ('r', 'p') AND relnamespace <> 'pg_catalog'::regnamespace
+    AND NOT (relispartition OR row_security_active(oid))
+"""
+_ANY_BOUND = "SELECT bool_or(row_security_active(to_regclass(name))) FROM unnest(%s::text[]) name"
 
 
 def check_statement(connection: sa.Connection, collection: Collection) -> bool:
@@ -21,6 +28,8 @@ def check_statement(connection: sa.Connection, collection: Collection) -> bool:
             # With this off, the server raises an error where it would have applied a policy.
             connection.exec_driver_sql("SET LOCAL row_security = off")
             collection.check_statement(connection)
+            walked = connection.dialect.identifier_preparer.format_table(collection.table).replace("%%", "%")
+            collection.free_tables = [walked, *connection.exec_driver_sql(_FREE_TABLES).scalars()]
         except sa.exc.DBAPIError as error:
             if error.orig is None or collection.dialect.code(error.orig) != "42501":
                 raise
@@ -33,11 +42,9 @@ def check_statement(connection: sa.Connection, collection: Collection) -> bool:
 
 
 def refuse_new_ones(connection: sa.Connection, collection: Collection) -> None:
-    """A batch asks this last. Its locks then keep policies from being turned on before it commits."""
-    if connection.dialect.name == "postgresql" and not collection.has_policies:
-        table = connection.dialect.identifier_preparer.format_table(collection.table).replace("%%", "%")
-        if connection.exec_driver_sql("SELECT row_security_active(%s::text)", (table,)).scalar():
-            raise refusal(collection)
+    """Ask this after reading the rows, whose locks keep policies from being turned on before the commit."""
+    if collection.free_tables and connection.exec_driver_sql(_ANY_BOUND, (collection.free_tables,)).scalar():
+        raise refusal(collection)
 
 
 def refusal(collection: Collection) -> InvalidBackfill:

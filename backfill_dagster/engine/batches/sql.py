@@ -52,13 +52,18 @@ class WindowBatch:
         self._window, self._collection = window, window.collection
         self._held_back: sa.Update | sa.Delete | None = None
         self._identities: list[KeyValue] | None = None
-        self._keys: list[Any] = []
+        self._keys: list[KeyValue] = []  # As the columns' types give them.
         self._outcome = Outcome()
 
     @property
     def keys(self) -> list[Any]:
-        self._pin()
-        return list(self._keys)
+        identities, identity = self._pin(), self._collection.identity
+        if not identity.is_plain and any(map(identity.is_changed, identities, self._keys, strict=True)):
+            raise LookupError(
+                "`batch.keys` cannot name this row, since Python does not hold its key exactly. Use "
+                "`batch.update` or `batch.delete`"
+            )
+        return list(self._keys) if len(identity.columns) > 1 else [value for (value,) in self._keys]
 
     def rows(self) -> list[Any]:
         collection = self._collection
@@ -189,7 +194,7 @@ class WindowBatch:
             select = self._window.identities.add_columns(*(column.label(None) for column in identity.columns))
             with self._guard.watch(on=False):
                 rows = self._connection.execute(self._collection.locking(select))
-                found = {row[:width]: row[width:] if width > 1 else row[-1] for row in rows}
+                found = {row[:width]: row[width:] for row in rows}
                 self._collection.lock_subclass_rows(self._connection, list(found))
             self._identities, self._keys = list(found), list(found.values())
             self._outcome.processed = len(found)
