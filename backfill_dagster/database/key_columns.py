@@ -29,6 +29,12 @@ _LONGEST_CLOCK_CHANGE = 4 * 3_600
 class Raw(sa.types.UserDefinedType[Any]):
     cache_ok = True
 
+    def bind_processor(self, dialect: sa.Dialect) -> Any:
+        if dialect.driver != "psycopg2":
+            return None
+        # This driver would send an infinite decimal as NaN.
+        return lambda value: str(value) if isinstance(value, Decimal) and value.is_infinite() else value
+
     def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Any:
         if dialect.name != "postgresql":
             return None

@@ -289,11 +289,12 @@ def test_a_timestamp_key_still_seeks(mysql_url):
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
 @pytest.mark.parametrize("kind", [RowBackfill, BatchBackfill])
-def test_infinity_in_a_key_is_walked_once(kind, driver, postgresql_url):
+@pytest.mark.parametrize(("column", "finite"), [("timestamptz", "2024-01-01"), ("numeric", "1.5")])
+def test_infinity_in_a_key_is_walked_once(column, finite, kind, driver, postgresql_url):
     execute(
         postgresql_url,
-        "CREATE TABLE walked (id int, until timestamptz, n int, PRIMARY KEY (until, id))",
-        "INSERT INTO walked SELECT i, ('{infinity, -infinity, 2024-01-01}'::timestamptz[])[i % 3 + 1], 0 "
+        f"CREATE TABLE walked (id int, until {column}, n int, PRIMARY KEY (until, id))",
+        f"INSERT INTO walked SELECT i, ('{{infinity, -infinity, {finite}}}'::{column}[])[i % 3 + 1], 0 "
         "FROM generate_series(1, 12) i",
     )
     url = sa.make_url(postgresql_url).set(drivername=f"postgresql+{driver}")
