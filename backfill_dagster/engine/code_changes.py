@@ -6,10 +6,12 @@ plain attributes, and the functions, constants and SQL expressions of its own pa
 
 import hashlib
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
+from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,17 +24,22 @@ from backfill_dagster.state import failures
 from backfill_dagster.state.runs import Run
 from backfill_dagster.state.store import State
 
+MOST_DEPTH = 6  # A container may hold itself.
 _PLAIN = (str, bytes, int, float, Decimal, date, timedelta, type(None))
 _NOT_CODE = {*Settings.model_fields, "cron", "cron_timezone", "operator_runnable", "private_columns"}
 
 
-def code_digest(cls: type[Backfill]) -> str:
+def _digest(cls: type[Backfill]) -> str:
     own = [base for base in cls.__mro__ if base not in (object, Backfill, *KINDS)]
     members = {name: value for base in reversed(own) for name, value in vars(base).items()}
     reader = _Reader({base.__module__.partition(".")[0] for base in own})
     names = sorted(name for name in members.keys() - _NOT_CODE if not name.startswith("__"))
-    parts = [(name, *reader.parts_of(members[name])) for name in names]
+    parts = [(name, *reader.parts_of(_constant(name, members[name]))) for name in names]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+# It is read once, so that a container which the code fills as it runs is no change.
+code_digest: Callable[..., str] = cache(_digest)
 
 
 def earlier_code(state: State, run: Run, cls: type[Backfill]) -> str | None:
@@ -45,9 +52,23 @@ def earlier_code(state: State, run: Run, cls: type[Backfill]) -> str | None:
             after = f"after key {_label(start)} " if start else ""
             stretches.append(f"{after}up to key {_label(shard.cursor_key)}")
         start = shard.last_key
-    if not (reach := "over the whole of its first walk" if run.passes else ", and ".join(stretches)):
+    if not (reach := ", and ".join(stretches) if run.passes is None else "over the whole of its first walk"):
         return None
     return f"The code of {cls.name} has changed during run {run.id}. The earlier code ran {reach}."
+
+
+def _constant(name: str, value: Any) -> Any:
+    """Only a name in capitals says that a dict, list or set is meant to stay as it is."""
+    return _frozen(value, MOST_DEPTH) if name.isupper() else value
+
+
+def _frozen(value: Any, depth: int) -> Any:
+    if not (depth and isinstance(value, dict | list | tuple | set)):
+        return value
+    if isinstance(value, set):
+        return frozenset(value)
+    items = tuple(value.items() if isinstance(value, dict) else value)
+    return tuple(_frozen(item, depth - 1) for item in items)
 
 
 def _label(encoded: str) -> str:
@@ -66,6 +87,8 @@ class _Reader:
         elif isinstance(value, tuple | frozenset):
             parts = [repr(list(self.parts_of(item))) for item in value]
             yield from parts if isinstance(value, tuple) else sorted(parts)
+        elif isinstance(value, re.Pattern):
+            yield repr((value.pattern, value.flags))
         elif isinstance(value, sa.ClauseElement):
             with suppress(sa.exc.SQLAlchemyError):  # Some constructs compile only for their own server.
                 compiled = value.compile()
@@ -95,15 +118,19 @@ class _Reader:
             with suppress(ValueError):  # The variable has no value yet.
                 yield from self.parts_of(cell.cell_contents)
         names = list(dict.fromkeys(_names_in(function.__code__)))
-        named = [function.__globals__[name] for name in names if name in function.__globals__]
+        named = _named_in(function.__globals__, names)
         for module in [
             found for found in named if isinstance(found, ModuleType) and self._owns(found.__name__)
         ]:
-            named += [vars(module)[name] for name in names if name in vars(module)]
+            named += _named_in(vars(module), names)
         yield from self.parts_of(tuple(named))
 
     def _owns(self, module: str | None) -> bool:
         return (module or "").partition(".")[0] in self._packages
+
+
+def _named_in(namespace: dict[str, Any], names: list[str]) -> list[Any]:
+    return [_constant(name, namespace[name]) for name in names if name in namespace]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

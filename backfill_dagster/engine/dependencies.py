@@ -31,6 +31,7 @@ class _Runs:
 
     summaries: list[Summary]
     counted: Summary | None = None
+    catches_up: bool = False
 
 
 def not_done(
@@ -46,7 +47,11 @@ def waited_for(earlier: type[Backfill], target: Target, *, look_again: bool) -> 
 
     def counts(state: State, run: Run) -> bool:
         stored = state.runs.params(run.id)
-        return _started_with(earlier, {name: stored[name] for name in required if name in stored})(state, run)
+        values = {name: stored[name] for name in required if name in stored}
+        try:
+            return _started_with(earlier, values)(state, run)
+        except InvalidInput:  # The model has changed since, or a value was valid only then.
+            return _stored_with(values, state, run)
 
     try:
         targets = _targets(earlier, target.deployment, target.tenant)
@@ -73,6 +78,11 @@ def require_done(
         runs = _runs_by_tenant(state, backfill, partial(_stored_with, params or {}))
         tenants = (runs and state.tenants(backfill)) or set(runs) or {""}
         summaries = [s for tenant in sorted(tenants) for s in _first_not_done(Scope(backfill, tenant), runs)]
+        if not summaries and any(runs[tenant].catches_up for tenant in tenants):
+            raise Refused(
+                f"{backfill} has `catch_up`, so it is done only while no row matches, which its name cannot "
+                "show. Give `require_done` the class."
+            )
     else:
         address, access = Access.to(url if engine.dialect.is_async else engine)
         deployment = Deployment(address, state_schema=state_schema, access=access)
@@ -142,7 +152,7 @@ def _runs_by_tenant(state: State, name: str, counts: Counts) -> dict[str, _Runs]
         runs = by_tenant.setdefault(summary.tenant or "", _Runs([]))
         runs.summaries.append(summary)
         if not runs.counted and (run := stored.get(str(summary.run_id))) and counts(state, run):
-            runs.counted = summary
+            runs.counted, runs.catches_up = summary, run.passes is not None
     return by_tenant
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Literal
 
 from backfill_dagster.advice import NextStep
-from backfill_dagster.backfill import Backfill, overrides
+from backfill_dagster.backfill import Backfill
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.engine import control
 from backfill_dagster.engine.batches.worker import HeldShard, Slice
@@ -16,6 +16,7 @@ from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.plan import guard_objections, refuse
 from backfill_dagster.engine.shard import WHOLE_RUN, AttemptFailed, attempt, owes_after_batch, retry_rows
 from backfill_dagster.engine.target import Target
+from backfill_dagster.engine.verification import can_be_asked
 from backfill_dagster.errors import BackfillError, Refused
 from backfill_dagster.events import EventKind
 from backfill_dagster.privacy import scrub
@@ -159,7 +160,7 @@ def _finish_ended_run(target: Target, actor: str, run: Run) -> None:
     batch_open = owes_after_batch(target, run)
     if batch_open or run.status is Status.COMPLETED:
         launch = Launch(target, LaunchSpec(settings={"tries": 1}), actor)  # A person is waiting.
-        needed = batch_open or overrides(target.cls, "verify")
+        needed = batch_open or can_be_asked(target.cls)
         attempt(launch, run, WHOLE_RUN, partial(_retry_and_verify, rows={}), need_secrets=needed)
 
 

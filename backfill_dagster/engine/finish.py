@@ -67,7 +67,9 @@ def _complete(held: HeldShard) -> Stop | None:
             if overrides(backfill, "after_run") and not run.reopened:
                 with session_on(backfill, target.database, state.connection, ddl=True) as session:
                     run_hook(session, backfill.after_run)
-            state.runs.change_status(run, Status.COMPLETED)
+            # An empty list tells a gate without the class that this run catches up.
+            passes = (run.passes or []) if backfill.catch_up else None
+            state.runs.change_status(run, Status.COMPLETED, passes=passes)
             if idempotent:
                 _clear_answered_doubts(state, getattr(backfill, "ledger_scope", ""))
             summary = state.summaries.of_run(run.id, params=False)
@@ -87,6 +89,11 @@ def _begin_pass(held: HeldShard) -> bool:
     if not (rows := verification.matching_rows(target, collection, without=listed)):
         return False
     if falls_behind(passes := [*(run.passes or ()), rows]):
+        with target.transaction() as state:
+            message = (
+                f"The application keeps ahead, so catching up ends with {counted(rows, 'new row')} left."
+            )
+            state.record_event(EventKind.NOTE, run.id, message)
         return False
     with target.transaction() as state:
         collection.on_begin(state.connection)

@@ -187,7 +187,7 @@ def _claim(
             name = f"{launch.actor} (process {os.getpid()} on {socket.gethostname()})"
             lease = Lease.claim(state.connection, shard, worker, name)
             heartbeat.register(target.database, state.connection, worker, settings.lease_seconds)
-            if running and (note := earlier_code(state, run, target.cls)):
+            if run.status.rule.unfinished and (note := earlier_code(state, run, target.cls)):
                 state.record_event(EventKind.NOTE, run.id, note)
             run = state.runs.update(run, retry_at=None, code=code_digest(target.cls))
             return HeldShard(launch, run, lease, backfill, settings)

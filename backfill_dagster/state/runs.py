@@ -86,7 +86,7 @@ class RunChanges(TypedDict, total=False):
     launch_id: str
     total: int
     code: str
-    passes: list[int]
+    passes: list[int] | None
 
 
 class Runs:

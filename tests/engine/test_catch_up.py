@@ -212,3 +212,24 @@ def test_a_job_catches_up(url, table):
     defs = build_definitions([Rows], database=DatabaseResource(url=url), subscribers=subscribers)
     result = defs.resolve_job_def("stale").execute_in_process()
     assert (len(result.get_asset_materialization_events()), table.column()) == (1, [1] * 7)
+
+
+@on_sqlite
+@pytest.mark.parametrize("arrivals", [[], [8]])
+def test_a_gate_that_cannot_look_again_stays_closed(url, table, engine, arrivals):
+    table.fill(2)
+    assert run_backfill(Batches, url, subscribers=before_passes(table, arrivals)).done
+    table.fill([1_000])
+    assert "Give `require_done` the class" in refusal(engine, "stale")
+
+
+@on_sqlite
+def test_a_catch_up_that_falls_behind_gives_its_count_beside_failed_rows(url, table):
+    table.fill(2, n=lambda i: 999 * (i == 1))
+    ids = count(10)
+    arrivals = [[next(ids) for _ in range(rows)] for rows in range(1, 9)]
+    heard = []
+    subscribers = [*before_passes(table, *arrivals), heard.append]
+    summary = run_backfill(Batches, url, subscribers=subscribers, raise_on_error=False)
+    assert (summary.done, summary.failed) == (False, 1)
+    assert any("4 new rows" in event.message for event in heard)

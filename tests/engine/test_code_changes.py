@@ -1,14 +1,17 @@
 """A run that goes on with other code says up to which key the earlier code ran."""
 
 import pytest
+import sqlalchemy as sa
 
 from backfill_dagster import run_backfill
 from backfill_dagster.engine.code_changes import code_digest
 from tests.dry_run.test_doctor import findings
+from tests.engine.test_effects import retry
+from tests.support.items import items
 from tests.support.workers import kill_at
 
 SOURCE = """
-import functools
+import functools, re
 import sqlalchemy as sa
 from backfill_dagster import RowBackfill
 from tests.support.items import items
@@ -16,8 +19,14 @@ from tests.support.items import items
 STEP = 1
 WANTED = items.c.id > 0
 
+EXTRA = {"item": [0]}
+PLAIN = re.compile("it.m")
+seen = {}
+_CACHE = {}
+
 def bumped(n):
-    return n + STEP
+    seen[n] = _CACHE[len(_CACHE)] = PLAIN.match("item")[0]
+    return n + STEP + EXTRA["item"][0]
 
 class Bump(RowBackfill):
     name = "bump"
@@ -56,6 +65,9 @@ def notes(table):
         ("id > 0", "id > 5", True),
         ('"c"', '"d"', True),
         ("return 1", "return 2", True),
+        ("[0]}", "[1]}", True),
+        ("it.m", "i..m", True),
+        ("seen = {}", "seen = {1: 2}", False),
         ("batch_size = 2", "batch_size = 3", False),
         ("Adds.", "It adds.", False),
         ("class Bump", "# A comment.\n\nclass Bump", False),
@@ -97,3 +109,26 @@ def test_the_same_code_in_another_process_is_no_change(url, table):
     table.fill(30)
     kill_at("after 20", Rows, url)
     assert (run_backfill(Rows, url).done, notes(table)) == (True, [])
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_retry_with_the_mended_code_leaves_the_note(url, table):
+    table.fill(10)
+    run_backfill(edited("(row.n)", "(row.n // (row.id - 1))"), url, max_batches=3, raise_on_error=False)
+    assert retry(edited(), url).failed == 0
+    assert run_backfill(edited(), url).done
+    assert len(notes(table)) == 1
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_run_that_catches_up_later_has_walked_everything(url, table):
+    untouched = sa.select(items).where(items.c.n == 0)
+
+    def filling(step):
+        cls = edited("STEP = 1", f"STEP = {step}")
+        return type("Fill", (cls,), {"catch_up": True, "collection": lambda _: untouched})
+
+    table.fill(4)
+    run_backfill(filling(1), url)
+    run_backfill(filling(2), url)
+    assert notes(table) == ["The earlier code ran over the whole of its first walk."]

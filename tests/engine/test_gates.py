@@ -162,3 +162,15 @@ def test_a_failed_verify_names_catch_up_which_then_finishes_the_run(url, table):
         run_backfill(Raced, url)
     Raced.catch_up = True
     assert (run_backfill(Raced, url).done, table.column()) == (True, [1, 1, 1])
+
+
+@on_sqlite
+def test_after_accepts_required_values_that_a_launch_would_no_longer_take(url, table):
+    class Earlier(BumpBatches):
+        class Params(pydantic.BaseModel):
+            day: date
+
+    table.fill(1)
+    run_backfill(Earlier, url, params={"day": "2024-01-31"})
+    Earlier.Params = pydantic.create_model("Params", day=(pydantic.FutureDate, ...), region=(str, ...))
+    assert run_backfill(later_than(Earlier), url).done
