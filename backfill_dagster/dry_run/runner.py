@@ -8,6 +8,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import sqlalchemy as sa
+
 from backfill_dagster.backfill import EffectBackfill, in_app_context, overrides
 from backfill_dagster.database import faults, keys
 from backfill_dagster.database.dialects.base import Fault, Limits
@@ -83,6 +85,14 @@ class DryRunner:
         place = faults.place(error)
         described = faults.describe(self.dialect, error, [*self.target.secrets, *self.private_texts])
         return cut(described, length=LONGEST_ERROR) + (place and f" (at {place})")
+
+    def learn_private_texts(self, window: Window, error: BaseException) -> None:
+        """For an error among rows that were not sampled. The server's are shown without their text."""
+        if not isinstance(error, sa.exc.DBAPIError):
+            with self.collection.reading(self.database) as connection:
+                rows = list(map(tuple, connection.execute(window.identities)))
+                for among in self.collection.identity.among(rows):
+                    self.private_texts += self.private.texts_where(connection, among)
 
     @contextmanager
     def transaction(self) -> Iterator[tuple[RollbackOnlyTransaction, StatementGuard]]:

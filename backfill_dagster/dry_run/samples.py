@@ -123,7 +123,9 @@ class Sampler:
         before = diffs.stored_row(connection, collection, identity)
         runner.private_texts += runner.private.texts_in(before)
         savepoint = connection.begin_nested()
+        row = collection.identity.equal_to(identity)
         try:
+            runner.private_texts += (plain := runner.private.texts_where(connection, row))
             with diffs.counting_writes(transaction, collection) as writes:
                 started = time.monotonic()
                 outcome = runner.work(guard, window)
@@ -143,7 +145,8 @@ class Sampler:
             return self._failed(identity, error)
         savepoint.commit()
         after = diffs.stored_row(connection, collection, identity)
-        changes = diffs.changes_between(before, after, runner.private, self._secrets)
+        plain += runner.private.texts_where(connection, row)
+        changes = diffs.changes_between(before, after, runner.private, [*self._secrets, *plain])
         return Sample(
             key=self._label(identity),
             outcome="changed" if changes else "no change" if after else "deleted",

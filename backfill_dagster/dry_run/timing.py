@@ -62,6 +62,7 @@ class Timer:
             total=runner.remaining.count.rows * (not runner.dialect.single_writer),
         )
         self._failed_batch = False
+        self._window: Window | None = None
         self.tried = self.failed = 0
 
     def estimate(self, rows: int, sampled_seconds_per_row: float) -> Duration | None:
@@ -167,7 +168,7 @@ class Timer:
             windows, cursor, ended = windows_for(self._runner.collection, last), first, False
             while not ended:
                 size = self._sizer.size
-                self._window: Window | None = None
+                self._window = None
                 if not self._has_time():
                     return
                 try:
@@ -210,6 +211,8 @@ class Timer:
         fault = faults.classify(runner.dialect, error)
         if fault in faults.PASSING:
             return True
+        if self._window and not (self._failed_batch and runner.is_a_rows_fault(error)):
+            runner.learn_private_texts(self._window, error)
         if runner.is_a_rows_fault(error):
             if not self._failed_batch:
                 runner.warn(f"A batch that was being timed failed. {runner.describe(error)}")

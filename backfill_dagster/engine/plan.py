@@ -130,6 +130,8 @@ class LaunchPlan:
             raise self.refusal
         force = self.launch.spec.choices.force
         refuse([objection for objection in self.objections if not (force and objection.forceable)])
+        if self.action != "report":
+            _ = self.private_columns  # It refuses a misspelt name.
 
     def shards_to_walk(self) -> int:
         if self.action == "start" or self.run is None:

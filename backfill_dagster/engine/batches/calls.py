@@ -15,6 +15,7 @@ from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.private_columns import PrivateColumns
 from backfill_dagster.database.statements import Statement
 from backfill_dagster.database.writing import commit_listeners
 from backfill_dagster.database.writing.application import handing_out
@@ -56,6 +57,7 @@ class Effect:
     error: BaseException | None = None
     stage: Stage = "loading"  # Of the error.
     settled: bool = False
+    private: Callable[[], list[str]] = list  # The texts of its call's rows that an error must not quote.
 
     def fail(self, error: BaseException, stage: Stage) -> None:
         put_off = isinstance(error, RetryLater) and stage != "saving"
@@ -74,6 +76,7 @@ class Tools:
     def __init__(self, connection: sa.Connection, backfill: EffectBackfill, collection: Collection) -> None:
         self.backfill, self.collection = backfill, collection
         self.in_bulk = overrides(backfill, "perform_batch")
+        self.private = PrivateColumns(collection, backfill.private_columns)
         self.catalog, self.writer = ServerCatalog(collection.dialect), Writer(collection)
         self.rules, self.stored = (
             Independence(connection, collection, self.catalog),
@@ -204,6 +207,9 @@ class Group:
     def _call(self) -> None:
         guard, started, self.stage = self._session.guard, time.monotonic(), "performing"
         rows = {effect: self._rows[effect.identity] for effect in self.current}
+        private = self._tools.private.texts_later(rows.values())
+        for effect in rows:
+            effect.private = private
         try:
             if self._tools.in_bulk:
                 answers = self._call_in_bulk(rows)

@@ -233,5 +233,7 @@ class WindowClaims:
 
     def _failure(self, effect: Effect) -> Failure:
         assert effect.error is not None
-        failure = self._worker.failure(effect.identity, effect.error, in_doubt=effect.in_doubt)
+        failure = self._worker.failure(
+            effect.identity, effect.error, effect.private(), in_doubt=effect.in_doubt
+        )
         return replace(failure, error=UNSAVED + failure.error) if effect.stage == "saving" else failure

@@ -14,6 +14,7 @@ from backfill_dagster.database.faults import TooMany
 from backfill_dagster.database.keys import KeyValue
 from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.reading.private_columns import PrivateColumns
 from backfill_dagster.database.reading.windows import Window
 from backfill_dagster.engine.batches.catch_up import LeavingHandler
 from backfill_dagster.engine.batches.dispatcher import Dispatcher, Supervisor
@@ -62,6 +63,7 @@ class Pipeline:
         locking = replace(worker.limits, current_reads=self._dialect.reads_from_snapshot(self._connection))
         self._limits = locking if self.handler.holds_locks else worker.waiting_limits
         self._transaction = ExitStack()
+        self._private = PrivateColumns(worker.collection, worker.backfill.private_columns)
         self._calls_procedures = False
 
     def run(self, batch: PendingBatch) -> BatchResult:
@@ -174,7 +176,7 @@ class Pipeline:
     def _checkpoint(self, window: Window, handled: Handled) -> BatchResult:
         worker, connection, outcome = self._worker, self._connection, handled.outcome
         rows, last = outcome.rows + handled.settled, window.last and handled.whole
-        failed = [worker.failure(identity, error) for identity, error in outcome.failed.items()]
+        failed = [self._failure(identity, error) for identity, error in outcome.failed.items()]
         resolved = list(set(window.retried) - outcome.failed.keys() - outcome.unreached)
         counters = Counters(batches=int(rows > 0), processed=outcome.processed, changed=outcome.changed)
         counters += failures.clear(connection, worker.run.id, resolved)
@@ -189,6 +191,14 @@ class Pipeline:
             last=last,
             ended_early=not handled.whole,
             other_writers_mark=self._dialect.other_writers_mark(connection),
+        )
+
+    def _failure(self, identity: KeyValue, error: BaseException) -> failures.Failure:
+        """The server's errors are stored without their text, and may come from reading the row."""
+        worker, from_server = self._worker, isinstance(error, sa.exc.DBAPIError)
+        row = worker.collection.identity.equal_to(identity)
+        return worker.failure(
+            identity, error, [] if from_server else self._private.texts_where(self._connection, row)
         )
 
     def _commit(self) -> float:

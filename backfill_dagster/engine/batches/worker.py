@@ -123,6 +123,10 @@ class Worker:
             columns |= self.pass_.checkpoint(opened, key, rows, last=last) | {"attempts": 1}
         self.close(opened, counters, **columns)
 
-    def failure(self, identity: KeyValue, error: BaseException, *, in_doubt: bool = False) -> Failure:
-        described = faults.describe(self.database.dialect, error, self.target.secrets, of_a_row=True)
+    def failure(
+        self, identity: KeyValue, error: BaseException, private: list[str], *, in_doubt: bool = False
+    ) -> Failure:
+        """`private` has the texts of the row that the error may quote and must not."""
+        secrets = [*self.target.secrets, *private]
+        described = faults.describe(self.database.dialect, error, secrets, of_a_row=True)
         return Failure(identity, described, faults.trace(error, self.target.secrets), in_doubt, error)
