@@ -5,7 +5,7 @@ saw is stale, and a new value for a stale column is refused. A SQL expression re
 never conflicts.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -164,6 +164,9 @@ class UnlockedSession(BatchSession):
         self.before_flush: Callable[[], dict[compat.State, set[Any]]] = dict  # Locks the walked rows.
         self.on_connection: Callable[[], None] | None = None  # The guard cannot see a raw cursor.
         self.stale: dict[compat.State, set[Any]] = {}
+
+    def objection(self, besides: Container[str] = ()) -> str | None:
+        return super().objection(["after_flush", "after_soft_rollback"])  # These have listeners below.
 
     def leave_transaction(self) -> None:
         """Keep the loaded objects, and join the transaction that the connection has next."""
