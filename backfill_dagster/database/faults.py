@@ -16,6 +16,7 @@ from backfill_dagster.privacy import scrub
 LONGEST_MESSAGE = 2_000
 PASSING = {Fault.LOCKED, Fault.SLOW, Fault.BUSY, Fault.DISCONNECTED}
 _OURS = "_raised_on_a_backfill_connection"
+_OF_A_ROW = "_may_quote_a_row"
 _DRIVERS = {"psycopg", "psycopg2", "pymysql", "MySQLdb", "sqlite3"}
 
 
@@ -46,6 +47,12 @@ def mark_as_ours(error: BaseException) -> None:
     setattr(error, _OURS, True)
 
 
+def mark_as_a_rows(error: BaseException) -> None:
+    """The row's text may be in the SQL, so not even the names in this error's message are safe to keep."""
+    if (original := _driver_error(error)) is not None:
+        setattr(original, _OF_A_ROW, True)
+
+
 def classify(dialect: Dialect, error: BaseException) -> Fault:
     """Anything that the user's code raises, and is not the database's doing, is the row's fault."""
     if isinstance(error, Unreachable):
@@ -64,12 +71,12 @@ def is_undecided(dialect: Dialect, error: BaseException) -> bool:
     return isinstance(error, sa.exc.DBAPIError) and classify(dialect, error) in {Fault.BUG, Fault.OTHER}
 
 
-def describe(dialect: Dialect, error: BaseException, secrets: list[str], *, of_a_row: bool = False) -> str:
+def describe(dialect: Dialect, error: BaseException, secrets: list[str]) -> str:
     """One safe line: a driver's message quotes values, so only its class, code and column are kept.
 
-    The message stays if it only names things, unless the error is a row's: its text may be in the SQL.
+    The message stays if it only names things, unless the error is marked as a row's.
     """
-    return scrub(_describe(dialect, error, of_a_row), secrets)[:LONGEST_MESSAGE]
+    return scrub(_describe(dialect, error), secrets)[:LONGEST_MESSAGE]
 
 
 def trace(error: BaseException, secrets: list[str]) -> str:
@@ -93,7 +100,7 @@ def place(error: BaseException) -> str:
     return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
 
 
-def _describe(dialect: Dialect, error: BaseException, of_a_row: bool) -> str:
+def _describe(dialect: Dialect, error: BaseException) -> str:
     name = type(error).__name__
     if isinstance(error, BackfillError | BatchTimeout):
         return str(error)
@@ -103,6 +110,7 @@ def _describe(dialect: Dialect, error: BaseException, of_a_row: bool) -> str:
         details = ", ".join(filter(None, [dialect.code(original), dialect.culprit(original)]))
         described = f"{type(original).__name__} ({details})" if details else type(original).__name__
         fault, sql = classify(dialect, error), getattr(error, "statement", None) or ""
+        of_a_row = hasattr(original, _OF_A_ROW)
         harmless = fault is Fault.BUG and not of_a_row and dialect.only_names_things(original, sql)
         if not (harmless or fault in PASSING):
             return described
@@ -110,7 +118,7 @@ def _describe(dialect: Dialect, error: BaseException, of_a_row: bool) -> str:
     # A message built around a driver's error may quote any part of it.
     for cause in _causes(error):
         if _driver_error(cause) is not None or isinstance(cause, sa.exc.StatementError):
-            return f"{name}, after {_describe(dialect, cause, of_a_row)}"
+            return f"{name}, after {_describe(dialect, cause)}"
     if not isinstance(error, sa.exc.SQLAlchemyError) and _raised_while_reading_rows(error):
         return f"{name}: a stored value does not suit its column's type"
     if isinstance(error, sa.exc.PendingRollbackError):

@@ -4,6 +4,7 @@ A start, the console's check, a dry run, the executor and a schedule all ask her
 `plan` reads the stored runs. The slower questions are properties of the plan, asked once and only if needed.
 """
 
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import sqlalchemy as sa
 
 from backfill_dagster.advice import Advice, NextStep
 from backfill_dagster.backfill import Backfill, overrides
+from backfill_dagster.database import keys
 from backfill_dagster.database.reading import counting
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.private_columns import PrivateColumns
@@ -103,7 +105,44 @@ class LaunchPlan:
 
     @cached_property
     def changed_walk(self) -> list[Objection]:
-        return changed_walk(self.run, self.collection) if self.run and self.action == "continue" else []
+        """Whether the stored keys would be taken for other rows than they were."""
+        if self.run and self.action == "continue":
+            return changed_walk(self.run, self.collection) or self._ambiguous_cursors(self.run)
+        return self._changed_time_zone()
+
+    def _ambiguous_cursors(self, run: Run) -> list[Objection]:
+        target, key = self.launch.target, self.collection.key
+        if key.is_plain or run.status is Status.COMPLETED:
+            return []
+        with target.store.reading() as state:
+            shards = state.shards.of_run(run.id)
+        cursors = [keys.decode(text) for s in shards for text in (s.cursor_key, s.last_key) if text]
+        with self.collection.reading(target.database) as connection:
+            cursor = next((found for found in cursors if key.is_ambiguous(connection, found)), None)
+        if cursor is None:
+            return []
+        reason = (
+            f"Release 0.1.0 stored the key {keys.label(cursor)} for run {run.id} of {run.scope}. That may "
+            "mean either pass of an hour that repeats, or an infinity, so continuing could skip or repeat "
+            "rows. Give the collection a filter that leaves out the rows that are done."
+        )
+        return [Objection(reason, [run.scope.advice(NextStep.START_FRESH)])]
+
+    def _changed_time_zone(self) -> list[Objection]:
+        """The claims of earlier runs hold for a new one, and name their rows by local time."""
+        target = self.launch.target
+        if getattr(target.cls, "ledger_scope", "run") == "run" or not (zone := self.collection.time_zone):
+            return []
+        with target.store.reading() as state:
+            zones = {json.loads(run.signature).get("time_zone", zone) for run in state.runs.of(target.scope)}
+        return [
+            Objection(
+                f"An earlier run of {target.scope} named its rows in the time zone {earlier}, and this "
+                f"session is in {zone}, so effects would be sent again. Set the earlier zone, for instance "
+                "with `init_command` in the URL."
+            )
+            for earlier in sorted(zones - {zone})
+        ]
 
     @cached_property
     def rival_state(self) -> list[Objection]:
@@ -122,7 +161,7 @@ class LaunchPlan:
             return []
         if objections := self.guard_objections or self.rival_state:
             return objections
-        return self.forceable_objections if self.given else self.changed_walk
+        return self.changed_walk or (self.forceable_objections if self.given else [])
 
     def check(self) -> None:
         """Raise Refused unless the launch may go ahead."""
@@ -203,7 +242,7 @@ def guard_objections(target: Target, backfill: Backfill, *, new_run: bool = Fals
 
 
 def changed_walk(run: Run, collection: Collection) -> list[Objection]:
-    if run.signature == collection.signature:
+    if collection.walks_as(run.signature):
         return []
     reason = (
         f"Run {run.id} of {run.scope} was walking {run.signature}, and the class now walks "

@@ -106,6 +106,9 @@ class Runs:
         [run] = self.where(runs.c.id == run_id)
         return run
 
+    def of(self, scope: Scope) -> list[Run]:
+        return self.where(in_scope(runs, scope))
+
     def latest(self, scope: Scope) -> Run | None:
         return self._newest(in_scope(runs, scope))
 

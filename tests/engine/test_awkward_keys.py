@@ -3,7 +3,7 @@
 import random
 import uuid
 from contextlib import suppress
-from datetime import datetime
+from datetime import date, datetime
 from functools import partial
 
 import pytest
@@ -276,6 +276,51 @@ def test_local_times_that_the_first_release_stored_keep_their_meaning(mysql_url)
     with Databases() as databases, databases.get(url).reading() as connection:
         identity = Collection(connection, databases.get(url).dialect, sa.select(table), None).identity
         assert connection.execute(sa.select(*identity.raw).where(table.c.id == 3)).one() == local
+
+
+@pytest.mark.parametrize("column", ["cursor_key", "last_key"])
+def test_a_local_time_of_the_first_release_in_the_repeated_hour_is_refused(column, mysql_url):
+    cls, url = bump(autumn_night(mysql_url, "at"), RowBackfill), in_zone(mysql_url, "Test/Berlin")
+    run_backfill(cls, url, batch_size=4, max_batches=1)
+    execute(
+        url,
+        f"UPDATE backfill_shards SET {column} = '{keys.encode((datetime(2025, 10, 26, 2, 30),))}'",
+        """UPDATE backfill_runs SET signature = '{"table": "walked", "key": ["at"], "identity": ["at"]}'""",
+    )
+    assert "either pass" in run_backfill(cls, url, dry_run=True).dry_run.refusals[0]
+    with pytest.raises(Refused, match="either pass of an hour that repeats"):
+        run_backfill(cls, url)
+    assert run_backfill(cls, url, fresh=True).processed == 24
+
+
+@pytest.mark.parametrize(("kind", "last"), [("date", date.max), ("timestamp", datetime.max)])
+def test_the_first_releases_cursor_for_infinity_is_refused_and_a_real_last_day_is_not(
+    kind, last, postgresql_url
+):
+    url = postgresql_url
+    execute(
+        url,
+        f"CREATE TABLE walked (k {kind} PRIMARY KEY, n int)",
+        f"INSERT INTO walked VALUES ('2020-01-01', 0), ('{last}', 0), ('infinity', 0)",
+    )
+    cls = bump(reflect(url), RowBackfill)
+    run_backfill(cls, url, batch_size=2, max_batches=1)
+    assert not run_backfill(cls, url, dry_run=True).dry_run.refusals
+    execute(url, f"UPDATE backfill_shards SET last_key = '{keys.encode((last,))}'")
+    with pytest.raises(Refused, match="or an infinity"):
+        run_backfill(cls, url)
+
+
+def test_rows_that_are_named_by_local_time_keep_their_time_zone(mysql_url):
+    cls = bump(autumn_night(mysql_url, "at"), EffectBackfill)
+    first, other = in_zone(mysql_url, "Test/Berlin"), in_zone(mysql_url, "+05:45")
+    run_backfill(cls, first, batch_size=4, max_batches=1)
+    with pytest.raises(Refused, match="time_zone"):
+        run_backfill(cls, other)
+    with pytest.raises(Refused, match="effects would be sent again"):
+        run_backfill(cls, other, fresh=True)
+    assert run_backfill(cls, first, fresh=True).done
+    assert times_changed(mysql_url) == {1: 24}
 
 
 def test_a_timestamp_key_still_seeks(mysql_url):

@@ -63,6 +63,24 @@ def test_policies_that_are_turned_on_during_the_walk_stop_it(table, owner, postg
     assert run_backfill(cls, postgresql_url, raise_on_error=False).processed == 19
 
 
+@pytest.mark.parametrize("last_seen", [3, 5])
+def test_new_policies_make_an_effect_skip_no_row(last_seen, owner, postgresql_url):
+    execute(owner, "CREATE POLICY even ON walked USING (id % 2 = 0 AND id <> 4)")
+    performed = []
+
+    def perform(_, row):
+        performed.append(row.id)
+        if row.id == last_seen:
+            execute(owner, FORCE)
+
+    cls = backfill(sa.select(reflect(owner)), perform, EffectBackfill)
+    with pytest.raises(Refused, match="Row policies apply"):
+        run_backfill(cls, owner, batch_size=5)
+    if not run_backfill(cls, postgresql_url, raise_on_error=False).done:
+        assert retry(cls, postgresql_url).done
+    assert sorted(performed) == list(range(1, 21))
+
+
 @pytest.mark.parametrize(("kind", "concurrency"), [*((kind, 1) for kind in KINDS), (EffectBackfill, 3)])
 def test_on_begin_opens_every_transaction_that_meets_the_rows(kind, concurrency, owner, postgresql_url):
     # Without the setting, this policy raises an error.

@@ -113,6 +113,39 @@ def test_an_error_on_every_row_fails_the_run_and_quotes_none(trap, new_database)
     assert_nothing_leaked(url, summary, report)
 
 
+@pytest.mark.parametrize("kind", [RowBackfill, BatchBackfill, EffectBackfill])
+def test_a_rows_text_that_the_server_takes_for_a_name_is_not_stored(kind, url):
+    rows = ", ".join(f"({i}, 'jane{i}')" for i in range(6))
+    execute(url, CREATE.format(""), f"INSERT INTO walked VALUES {rows}")
+
+    def handle(self, given):
+        row = given.rows()[0] if kind is BatchBackfill else given
+        self.session.execute(sa.text(f"SELECT {row.s}"))
+
+    summary = run_backfill(backfill(sa.select(reflect(url)), handle, kind), url, raise_on_error=False)
+    assert summary.status == "failed"
+    assert_nothing_leaked(url, summary)
+
+
+def test_no_row_is_blamed_for_an_error_that_has_gone_when_others_are_tried(url):
+    execute(url, CREATE.format(""), "INSERT INTO walked (id) VALUES (1), (2), (3), (4), (5)")
+    seen = set()
+
+    def process(self, row):
+        seen.add(row.id)
+        self.session.execute(sa.text("SELECT 1" if 2 in seen else "SELECT * FROM being_rebuilt"))
+        return {"s": "1"}
+
+    summary = run_backfill(backfill(sa.select(reflect(url)), process), url, batch_size=1)
+    assert (summary.done, summary.processed) == (True, 5)
+
+
+def test_a_deferred_trigger_that_fails_on_every_row_blames_none(new_database):
+    url, cls = trapped("postgresql 20000 at commit", new_database, RowBackfill, range(21))
+    summary = run_backfill(cls, url, raise_on_error=False)
+    assert (summary.status, summary.failed) == ("failed", 0)
+
+
 def test_a_column_that_is_dropped_during_the_run_blames_no_row(url):
     rows = ", ".join(f"({i}, 0, 0)" for i in range(20))
     execute(

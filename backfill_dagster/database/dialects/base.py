@@ -156,6 +156,9 @@ class Dialect(ABC):
         words = set(re.findall(r"\w+", sql.lower())) | _WORDS_OF_MESSAGES
         return "syntax" not in message and words.issuperset(re.findall(r"\w+", quoted[0]))
 
+    def check_deferred(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Raise now what the commit would, where the server can tell."""
+
     def prevented_commit(self, error: BaseException) -> bool:
         return False
 

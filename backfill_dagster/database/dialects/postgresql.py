@@ -173,6 +173,9 @@ class PostgreSQL(Dialect):
                 return f"{kind} {name}"
         return None
 
+    def check_deferred(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+
     def lost_savepoint(self, error: BaseException) -> bool:
         return self.code(error) == "3B001"
 

@@ -111,7 +111,7 @@ class Collection:
     def signature(self) -> str:
         """What a cursor depends on. A run cannot continue once this has changed."""
         walk = {"table": self.table.fullname, "key": self.key.names, "identity": self.identity.names}
-        rare = {"descending": self.key.descending}
+        rare = {"descending": self.key.descending, "time_zone": self.time_zone}
         return json.dumps(walk | {name: value for name, value in rare.items() if value})
 
     def walks_as(self, signature: str) -> bool:

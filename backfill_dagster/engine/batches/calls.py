@@ -14,6 +14,7 @@ from backfill_dagster.backfill import Backfill, EffectBackfill, overrides, sessi
 from backfill_dagster.database import sqlalchemy_compat as compat
 from backfill_dagster.database.catalog import ServerCatalog
 from backfill_dagster.database.keys import KeyValue
+from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
 from backfill_dagster.database.reading.private_columns import PrivateColumns
 from backfill_dagster.database.statements import Statement
@@ -147,6 +148,8 @@ class Group:
                     raise
                 except Exception as error:
                     effect.fail(error, "loading")
+        if len(self._rows) < len(identities):
+            row_policies.refuse_new_ones(session.guard.connection, self._tools.collection)
         self._stored.loaded(self._rows)
 
     def perform(

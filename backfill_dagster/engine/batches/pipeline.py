@@ -33,8 +33,9 @@ FEW_ROWS = 3
 class _Tried(Exception):
     """Rolls back a row that was only being tried."""
 
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
+
+def _complaint(error: BaseException) -> str:
+    return str(getattr(error, "orig", error)).partition("\n")[0]
 
 
 def handler_for(backfill: Backfill, collection: Collection, claims: Claims) -> Handler:
@@ -67,12 +68,9 @@ class Pipeline:
         self._calls_procedures = False
 
     def run(self, batch: PendingBatch) -> BatchResult:
-        if (
-            batch.blamed
-            and faults.is_undecided(self._dialect, batch.blamed[1])
-            and not self._others_get_through(batch.blamed[0])
-        ):
-            raise batch.blamed[1]
+        blamed = batch.blamed
+        if blamed and faults.is_undecided(self._dialect, blamed[1]) and not self._is_to_blame(*blamed):
+            batch.blamed = None
         pass_, ahead, began = self._worker.pass_, self._choose_ahead(batch.size), time.monotonic()
         with self._transaction:
             opened = self._fence()
@@ -103,11 +101,12 @@ class Pipeline:
     def close(self) -> None:
         self._dispatcher.close()
 
-    def _others_get_through(self, failed: KeyValue) -> bool:
-        """Tries some of the next rows, ever further ahead, and rolls each back.
+    def _is_to_blame(self, failed: KeyValue, error: BaseException) -> bool:
+        """Tries some of the next rows, ever further ahead, and then this one again.
 
-        An error that they all meet is the code's or the schema's. If hardly any rows are left, those that
-        have been processed decide. A retry has only rows that have been blamed before.
+        An error that they all meet is the code's or the schema's, and is raised. One that has gone meanwhile
+        was an outage. If hardly any rows are left, those that have been processed decide. A retry has only
+        rows that have been blamed before.
         """
         worker = self._worker
         with self._transaction:
@@ -116,20 +115,35 @@ class Pipeline:
         if window.retried:
             return True
         spread = [others[2**step - 1] for step in range(len(others).bit_length())]
+        complaints = set()
         for identity in dict.fromkeys([*spread, *others[-1:]]):
-            alone = replace(window, bounds=window.collection.identity.equal_to(identity), size=1)
-            try:
-                with self._transaction:
-                    self._fence()
-                    raise _Tried(self.handler.run(worker.guard, alone, float("inf")).outcome)
-            except _Tried as tried:
-                if tried.outcome.processed:
-                    return True
-            except (WindowFailed, sa.exc.DBAPIError) as error:
-                if faults.classify(self._dialect, error) in faults.PASSING:
-                    raise
+            if (found := self._try(window, identity)) is None:
+                return self._try(window, failed) is not None
+            complaints.add(_complaint(found))
         with worker.target.store.reading() as state:
-            return len(others) < FEW_ROWS and state.shards.total(worker.run.id).processed > 0
+            if len(others) < FEW_ROWS and state.shards.total(worker.run.id).processed > 0:
+                return True
+        if complaints != {_complaint(error)}:  # A message that differs from row to row quotes them.
+            faults.mark_as_a_rows(error)
+        raise error
+
+    def _try(self, window: Window, identity: KeyValue) -> BaseException | None:
+        """Handles one row and rolls it back. Returns what kept it from getting through."""
+        alone = replace(window, bounds=window.collection.identity.equal_to(identity), size=1)
+        try:
+            with self._transaction:
+                self._fence()
+                outcome = self.handler.run(self._worker.guard, alone, float("inf")).outcome
+                self._dialect.check_deferred(self._connection)
+                raise _Tried
+        except _Tried:
+            return None if outcome.processed else outcome.failed.get(identity, LookupError())
+        except WindowFailed as failed:
+            return failed.error
+        except sa.exc.DBAPIError as error:
+            if faults.classify(self._dialect, error) in faults.PASSING:
+                raise
+            return error
 
     def _choose_ahead(self, size: int) -> tuple[KeyValue | None, Window] | None:
         """Where the batch's reads will take locks, the search for its window has a transaction of its own."""
@@ -168,6 +182,7 @@ class Pipeline:
     @contextmanager
     def _between_transactions(self) -> Iterator[None]:
         """Commit the start of the batch, and fence a new transaction for its end."""
+        row_policies.refuse_new_ones(self._connection, self._worker.collection)
         self._worker.close(self._opened, Counters(), batch_open=True, in_flight=0)
         self._commit()
         yield

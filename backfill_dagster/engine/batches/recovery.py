@@ -52,6 +52,7 @@ class Recovery:
     def _find_bad_row(self, error: BaseException, batch: PendingBatch) -> None:
         if not self._narrow(batch):
             if batch.only_row is None or self.blamed:
+                faults.mark_as_a_rows(error)
                 raise error
             self.blamed = batch.only_row, error
 

@@ -128,5 +128,6 @@ class Worker:
     ) -> Failure:
         """`private` has the texts of the row that the error may quote and must not."""
         secrets = [*self.target.secrets, *private]
-        described = faults.describe(self.database.dialect, error, secrets, of_a_row=True)
+        faults.mark_as_a_rows(error)
+        described = faults.describe(self.database.dialect, error, secrets)
         return Failure(identity, described, faults.trace(error, self.target.secrets), in_doubt, error)
