@@ -27,6 +27,8 @@ from backfill_dagster.state.store import State
 MOST_DEPTH = 6  # A container may hold itself.
 _PLAIN = (str, bytes, int, float, Decimal, date, timedelta, type(None))
 _NOT_CODE = {*Settings.model_fields, "cron", "cron_timezone", "operator_runnable", "private_columns"}
+_NOT_CODE |= {"tags", "owners", "group_name", "key_prefix", "pool"}
+_NOT_CODE |= {"automation_condition", "starts_in_any_selection"}
 
 
 def _digest(cls: type[Backfill]) -> str:
@@ -67,8 +69,14 @@ def _frozen(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, set):
         return frozenset(value)
-    items = tuple(value.items() if isinstance(value, dict) else value)
+    items = value.items() if isinstance(value, dict) else _items(value)
     return tuple(_frozen(item, depth - 1) for item in items)
+
+
+def _items(container: Any) -> Iterator[Any]:
+    """A subclass's own iteration may refuse, as Dagster's records do, or run a query."""
+    kind = next((kind for kind in (tuple, list, frozenset) if issubclass(type(container), kind)), None)
+    return kind.__iter__(container) if kind else iter(())
 
 
 def _label(encoded: str) -> str:
@@ -85,7 +93,7 @@ class _Reader:
         if isinstance(value, _PLAIN):
             yield repr(value)
         elif isinstance(value, tuple | frozenset):
-            parts = [repr(list(self.parts_of(item))) for item in value]
+            parts = [repr(list(self.parts_of(item))) for item in _items(value)]
             yield from parts if isinstance(value, tuple) else sorted(parts)
         elif isinstance(value, re.Pattern):
             yield repr((value.pattern, value.flags))

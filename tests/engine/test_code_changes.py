@@ -1,5 +1,6 @@
 """A run that goes on with other code says up to which key the earlier code ran."""
 
+import dagster as dg
 import pytest
 import sqlalchemy as sa
 
@@ -7,7 +8,7 @@ from backfill_dagster import run_backfill
 from backfill_dagster.engine.code_changes import code_digest
 from tests.dry_run.test_doctor import findings
 from tests.engine.test_effects import retry
-from tests.support.items import items
+from tests.support.items import BumpRows, items
 from tests.support.workers import kill_at
 
 SOURCE = """
@@ -132,3 +133,16 @@ def test_a_run_that_catches_up_later_has_walked_everything(url, table):
     run_backfill(filling(1), url)
     run_backfill(filling(2), url)
     assert notes(table) == ["The earlier code ran over the whole of its first walk."]
+
+
+@pytest.mark.parametrize("name", ["_own", "OWN"])
+def test_a_tuple_that_forbids_iteration_is_read(name):
+    def digest(key):
+        return code_digest(type("Own", (BumpRows,), {name: dg.AutomationCondition.cron_tick_passed(key)}))
+
+    assert digest("0 1 * * *") == digest("0 1 * * *") != digest("0 2 * * *")
+
+
+def test_an_assets_options_are_not_code():
+    options = {"group_name": "fixes", "starts_in_any_selection": True}
+    assert code_digest(type("Own", (BumpRows,), options)) == code_digest(BumpRows)
