@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 import yaml
-from dotenv import dotenv_values
+from dotenv import dotenv_values, load_dotenv
 
 from backfill_dagster.cli.reporting import stdout_diverted
 from backfill_dagster.errors import InvalidInput
@@ -75,21 +75,20 @@ def dg_project() -> Project | None:
 
 @contextmanager
 def env_file() -> Iterator[None]:
-    """The file wins over the shell, so that this command and Dagster's reach the same database."""
+    """The shell wins over the file, so `DATABASE_URL=... backfill run` changes the database that it names."""
+    before = dict(os.environ)
     try:
         values = {name: value for name, value in dotenv_values(".env").items() if value is not None}
+        load_dotenv(".env", override=False)
     except (OSError, UnicodeError) as error:
         raise click.ClickException(f".env cannot be read ({type(error).__name__}). Mend it.") from None
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    if replaced := [name for name in before if before[name] != values[name]]:
-        click.echo(f"Using {', '.join(replaced)} from .env, not from the shell, as Dagster does.", err=True)
-    os.environ.update(values)
+    if differing := ", ".join(name for name, value in values.items() if before.get(name, value) != value):
+        click.echo(f"Using {differing} from the shell. Dagster's commands would take it from .env.", err=True)
     try:
         yield
     finally:
-        for name in values:
+        for name in values.keys() - before.keys():
             os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 def load_definitions() -> Catalog:

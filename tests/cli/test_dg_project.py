@@ -97,11 +97,15 @@ def test_init_hides_no_definitions(defs):
     assert "dg scaffold defs" in cli("init", code=1).stderr
 
 
-def test_the_env_file_wins_as_in_dagster(monkeypatch, url, table):
+@pytest.mark.parametrize("in_shell", [None, "DATABASE_URL", "ADDRESS"])
+def test_the_env_file_gives_only_what_the_shell_does_not(monkeypatch, url, table, in_shell):
     table.fill(1)
-    Path(".env").write_text(f"export DATABASE_URL='{url}'\nWITHOUT_A_VALUE\n")
-    monkeypatch.setenv("DATABASE_URL", "sqlite:///missing.db")
+    address = "sqlite:///missing.db" if in_shell else url
+    Path(".env").write_text(f"export ADDRESS='{address}'\nDATABASE_URL=${{ADDRESS}}\nWITHOUT_A_VALUE\n")
+    monkeypatch.delenv("DATABASE_URL", raising=False)
+    if in_shell:
+        monkeypatch.setenv(in_shell, url)
     result = cli("-m", "tests.cli.definitions", "migrate")
-    assert "Using DATABASE_URL from .env" in result.stderr
+    assert (f"Using {in_shell} from the shell" in result.stderr) if in_shell else not result.stderr
     assert table.execute("SELECT count(*) FROM backfill_runs") == [(0,)]
-    assert os.environ["DATABASE_URL"] == "sqlite:///missing.db"
+    assert {"ADDRESS", "DATABASE_URL"} & set(os.environ) == {in_shell} - {None}
