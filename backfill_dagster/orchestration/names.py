@@ -17,6 +17,7 @@ RESERVED = f"is reserved in Dagster, or differs from another backfill's only by 
 
 NAME_TAG = "backfill/name"
 ACTOR_TAG = "backfill/actor"
+DATABASE_TAG = "backfill/database"  # a checksum of the address that a schedule launched the run for
 REQUEST_TAG = "backfill/request"
 AUTOMATIC_TAG = "backfill/automatic"
 TERMINAL_TAG = "backfill/terminal"  # the `backfill` command is executing the job

@@ -1,5 +1,6 @@
 """The schedule of a backfill with a `cron`."""
 
+import zlib
 from collections.abc import Iterator
 from zoneinfo import ZoneInfo
 
@@ -42,7 +43,8 @@ def schedule_for(catalog: Catalog, cls: type[Backfill], job: dg.JobDefinition) -
             tenants = [target.scope.tenant for target in due]
             context.instance.add_dynamic_partitions(names.partitions_name(cls), tenants)
         for target in due:
-            yield request_for(cls, LaunchSpec(), target.tenant, target.scope.tenant or None)
+            tags = {names.DATABASE_TAG: _checksum(target)}
+            yield request_for(cls, LaunchSpec(), target.tenant, target.scope.tenant or None, tags)
 
     try:
         ZoneInfo(cls.cron_timezone)
@@ -66,16 +68,22 @@ def _due_and_skipped(
 ) -> tuple[list[Target], list[str]]:
     """The targets to launch, and a reason for each of the others."""
     ours = dg.RunsFilter(job_name=cls.name, statuses=WAITING, tags={names.NAME_TAG: cls.name})
-    under_way = instance.get_run_records(ours)
-    launched = {record.dagster_run.tags.get(compat.PARTITION_TAG, "") for record in under_way}
+    under_way = [record.dagster_run.tags for record in instance.get_run_records(ours)]
+    launched = {(tags.get(compat.PARTITION_TAG, ""), tags.get(names.DATABASE_TAG)) for tags in under_way}
     due, reasons = [], []
     for target, summary in zip(targets, control.statuses(targets), strict=True):
-        waiting = target.scope.tenant in launched and f"{target.scope} has a Dagster run waiting to start."
-        if reason := waiting or _reason_to_skip(target, summary):
+        if reason := _reason_to_skip(target, summary):
             reasons.append(reason)
+        elif launched & {(target.scope.tenant, mark) for mark in (None, _checksum(target))}:
+            reasons.append(f"{target.scope} has a Dagster run waiting to start.")
         else:
             due.append(target)
     return due, reasons
+
+
+def _checksum(target: Target) -> str:
+    """Another code location may have a backfill of the same name, and a schedule cannot name its own."""
+    return f"{zlib.crc32(f'{target.database} {target.deployment.state_schema}'.encode()):08x}"
 
 
 def _reason_to_skip(target: Target, summary: Summary) -> str | None:

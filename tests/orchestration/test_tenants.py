@@ -123,6 +123,20 @@ def test_a_schedule_skips_with_the_reason(start_dagster, table, url):
     assert table.column() == [1, 1, 0, 1]
 
 
+def test_a_schedule_waits_only_for_its_own_queued_run(start_dagster, table, url, tmp_path):
+    class Nightly(BumpRows):
+        recurring, cron = True, "0 3 * * *"
+
+    instance, other_url = start_dagster(None).instance, f"sqlite:///{tmp_path}/other.db"
+    Items(engine_for(other_url, poolclass=sa.NullPool))
+    ours, other = Location(instance, url, [Nightly]), Location(instance, other_url, [Nightly])
+    [request] = schedule_tick(other).run_requests
+    tags = {**other.job().tags, **request.tags}
+    instance.add_run(dg.DagsterRun("bump", tags=tags, status=dg.DagsterRunStatus.STARTING))
+    assert "waiting to start" in schedule_tick(other).skip_message
+    assert schedule_tick(ours).run_requests
+
+
 def test_a_schedule_continues_a_run_during_a_freeze(start_dagster, table, url):
     class Nightly(BumpRows):
         recurring, cron = True, "0 3 * * *"
