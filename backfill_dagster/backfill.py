@@ -5,7 +5,7 @@ import inspect
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -55,6 +55,15 @@ class Backfill:
     operator_runnable: ClassVar[bool] = False
     required_resource_keys: ClassVar[Iterable[str]] = ()
     session_factory: Any = None  # the application's `sessionmaker`, `scoped_session` or `Session` subclass
+
+    starts_in_any_selection: ClassVar[bool] = False  # also when it is selected with other assets
+    # These are Dagster's options for the asset. None takes the one that `build_definitions` was given.
+    tags: ClassVar[Mapping[str, str] | None] = None
+    owners: ClassVar[Sequence[str] | None] = None
+    group_name: ClassVar[str | None] = None
+    key_prefix: ClassVar[str | Sequence[str] | None] = None
+    pool: ClassVar[str | None] = None
+    automation_condition: ClassVar[Any] = None
 
     session: Session
     params: Any = None
@@ -261,6 +270,10 @@ def check_class(cls: type[Backfill]) -> None:
         (in_bulk and overrides(cls, "perform"), "has both `perform` and `perform_batch`. Remove one"),
         (isinstance(cls.key, str), f'needs a tuple for its key: `key = ("{cls.key}",)`'),
         (isinstance(cls.private_columns, str), 'needs a tuple for `private_columns`, such as ("email",)'),
+        (
+            not isinstance(cls.starts_in_any_selection, bool),
+            "needs True or False for `starts_in_any_selection`",
+        ),
         (cls.cron and not cls.recurring, "has a `cron` but would run only once. Add `recurring = True`"),
         (
             getattr(cls, "ledger_scope", "run") not in {"backfill", "run"},

@@ -21,7 +21,7 @@ class AssetOptions:
 
     def of(self, cls: type[Backfill]) -> Self:
         """The class's own options win, and its tags are added to these."""
-        own = {f.name: value for f in fields(self) if (value := getattr(cls, f.name, None)) is not None}
+        own = {f.name: value for f in fields(self) if (value := getattr(cls, f.name)) is not None}
         if isinstance(own.get("tags"), Mapping):
             own["tags"] = {**(self.tags or {}), **own["tags"]}
         return replace(self, **own).checked(f"of {cls.__name__}")

@@ -21,6 +21,8 @@ WILL_RETRY_TAG = "dagster/will_retry"
 RETRIED_BY_TAG = "dagster/auto_retry_run_id"
 _ROOT_BACKFILL_TAG = "dagster/root_backfill_id"
 _AUTOMATION_TAGS = ("dagster/auto_materialize", "dagster/from_automation_condition")
+_SCHEDULE_TAG, _SENSOR_TAG = "dagster/schedule_name", "dagster/sensor_name"
+_JOB_OF_ALL_ASSETS = "__ASSET_JOB"
 _MAX_RETRIES_TAG = "dagster/max_retries"
 _RETRY_ON_FAILURE_TAG = "dagster/retry_on_asset_or_op_failure"
 _TAGS_MODULE = "dagster._core.storage.tags"
@@ -44,9 +46,10 @@ _NEEDED = {
     "Definitions": ("resolve_job_def",),
     "EnvVar": ("env_var_name",),
     "ExecutorDefinition": ("executor_creation_fn",),
-    "JobDefinition": ("asset_layer",),
-    "RepositoryDefinition": ("get_top_level_resources",),
+    "JobDefinition": ("asset_layer", "asset_selection_data"),
+    "RepositoryDefinition": ("asset_graph", "get_top_level_resources"),
     "ScheduleEvaluationContext": ("repository_def",),
+    "SensorDefinition": ("asset_selection",),
     "SensorEvaluationContext": ("code_location_origin",),
 }
 
@@ -62,7 +65,7 @@ def _missing_names() -> list[str]:
     with suppress(ImportError):
         known += vars(importlib.import_module(_TAGS_MODULE)).values()
     tags = [PARTITION_TAG, RETRY_NUMBER_TAG, WILL_RETRY_TAG, RETRIED_BY_TAG]
-    tags += [BACKFILL_TAG, _ROOT_BACKFILL_TAG, *_AUTOMATION_TAGS]
+    tags += [BACKFILL_TAG, _ROOT_BACKFILL_TAG, _SCHEDULE_TAG, _SENSOR_TAG, *_AUTOMATION_TAGS]
     return missing + [
         f"the tag {t}" for t in (*tags, _MAX_RETRIES_TAG, _RETRY_ON_FAILURE_TAG) if t not in known
     ]
@@ -226,6 +229,23 @@ def selections_behind(instance: dg.DagsterInstance, run: dg.DagsterRun) -> list[
         if found is None or found.is_asset_backfill or found.asset_selection:
             selections.append(set((found and found.asset_selection) or ()))
     return selections
+
+
+def target_of_schedule_or_sensor(
+    context: dg.OpExecutionContext, run: dg.DagsterRun
+) -> set[dg.AssetKey] | None:
+    """All the assets of the one that launched the run, which `stale_assets_only` narrows without a trace."""
+    if not (run.tags.keys() & {_SCHEDULE_TAG, _SENSOR_TAG}):
+        return None
+    job = context.job_def
+    while job.asset_selection_data:
+        job = job.asset_selection_data.parent_job_def
+    if job.name == _JOB_OF_ALL_ASSETS:
+        with suppress(Exception):  # The sensor may be gone, and then the whole job counts.
+            repository = context.repository_def
+            if selected := repository.get_sensor_def(run.tags[_SENSOR_TAG]).asset_selection:
+                return set(selected.resolve(repository.asset_graph))
+    return set(job.asset_layer.selected_asset_keys)
 
 
 def came_through_dagsters_servers(run: dg.DagsterRun) -> bool:

@@ -10,7 +10,7 @@ import dagster as dg
 from backfill_dagster.advice import Wording
 from backfill_dagster.backfill import Backfill, description, overrides
 from backfill_dagster.engine import control, failed_rows
-from backfill_dagster.engine.dependencies import not_done
+from backfill_dagster.engine.dependencies import waited_for
 from backfill_dagster.engine.execute import stop_run
 from backfill_dagster.engine.finish import finish
 from backfill_dagster.engine.launch import Launch
@@ -113,7 +113,7 @@ def _stand_by(context: dg.OpExecutionContext, cls: type[Backfill]) -> Summary:
     try:
         with deployment.databases:
             target = open_target(cls, deployment, tenant)
-            summary = next(iter(not_done(cls, deployment, tenant)), None) or control.status(target)
+            summary = next(iter(waited_for(cls, target, look_again=True)), None) or control.status(target)
     except Exception as error:
         problem = error.facts if isinstance(error, BackfillError) else type(error).__name__
         summary = Summary.not_started(scope, f"Its state cannot be read. {problem.rstrip('.')}.")

@@ -14,12 +14,12 @@ CLOCK_SKEW = timedelta(hours=1)
 def is_asked_for(context: dg.OpExecutionContext, cls: type[Backfill], *, automated: bool) -> bool:
     """Whether the backfill may work. `automated` says that it was given an automation condition itself.
 
-    Dagster splits a selection by partitions and code locations, and narrows it to re-execute what failed.
+    Dagster splits a selection by partitions and code locations, and narrows it to what failed or is stale.
     So a run that holds this asset alone proves nothing, and the selections behind it are read too.
     """
     if compat.asset_key(context) not in compat.selected_assets(context):  # Only its check is selected.
         return False
-    if context.run.job_name == cls.name or getattr(cls, "starts_in_any_selection", False):
+    if context.run.job_name == cls.name or cls.starts_in_any_selection:
         return True
     first = context.instance.get_run_by_id(compat.first_run_id(context.run) or context.run_id)
     if first is None:
@@ -27,6 +27,8 @@ def is_asked_for(context: dg.OpExecutionContext, cls: type[Backfill], *, automat
     if compat.is_from_automation(first):
         return automated
     selections = [compat.selected_assets(context), *compat.selections_behind(context.instance, first)]
+    if (targeted := compat.target_of_schedule_or_sensor(context, first)) is not None:
+        selections.append(targeted)
     if first.asset_selection != context.run.asset_selection:
         selections.append(set(first.asset_selection or ()))
     return all(selection == {compat.asset_key(context)} for selection in selections)

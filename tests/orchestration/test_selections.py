@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import dagster as dg
+import pydantic
 import pytest
 from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 
@@ -78,6 +79,37 @@ def test_a_database_that_cannot_be_read_fails_no_wider_run(among_assets, url):
     assert not observations(location.instance, "bump")[0]["done"]
 
 
+def test_dependents_follow_a_backfill_with_required_parameters(among_assets):
+    location = among_assets(variant(Params=pydantic.create_model("Params", step=int)))
+    assert made(materialize(location)) == {"unrelated"}
+    assert location.run(params={"step": 1}).success
+    assert "report" in made(materialize(location))
+
+
+@pytest.mark.parametrize("trigger", ["dagster/schedule_name", "dagster/sensor_name", "pressed_by"])
+def test_a_schedule_or_sensor_of_a_wider_job_starts_nothing(among_assets, table, trigger):
+    """`stale_assets_only` leaves a backfill that has never run alone in its run."""
+    location = among_assets(BumpRows)
+    job = location.job("nightly")
+    assert job.execute_in_process(
+        QUIET, location.instance, asset_selection=[KEY], tags={trigger: "x"}
+    ).success
+    assert table.column() == [int(trigger == "pressed_by")] * 3
+
+
+@pytest.mark.parametrize(("selection", "changed"), [(["bump", "report"], 0), (["bump"], 1)])
+def test_a_sensor_without_a_job_is_judged_by_its_selection(
+    among_assets, table, monkeypatch, selection, changed
+):
+    location = among_assets(BumpRows)
+    sensor = dg.sensor(name="own", asset_selection=selection)(lambda: None)
+    location.defs = dg.Definitions.merge(location.defs, dg.Definitions(sensors=[sensor]))
+    # Only a run that was loaded from its code location has a repository.
+    monkeypatch.setattr(dg.OpExecutionContext, "repository_def", location.defs.get_repository_def())
+    materialize(location, "bump", tags={"dagster/sensor_name": "own"})
+    assert table.column() == [changed] * 3
+
+
 def test_a_backfill_may_opt_in(among_assets, table):
     location = among_assets(variant(starts_in_any_selection=True))
     assert made(location.execute("nightly", {})) == {"bump", "report", "unrelated"}
@@ -143,6 +175,19 @@ def test_a_bad_option_is_refused_by_name(locate, option):
         locate(variant(**option))
     with pytest.raises(InvalidBackfill, match=f"`{name}` of build_definitions"):
         locate(BumpRows, **option)
+
+
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [
+        ({"start_in_any_selection": True}, "Did you mean `starts_in_any_selection`"),
+        ({"automation_conditions": None}, "Did you mean `automation_condition`"),
+        ({"starts_in_any_selection": "false"}, "needs True or False"),
+    ],
+)
+def test_a_misspelt_option_is_refused(locate, option, advice):
+    with pytest.raises(InvalidBackfill, match=advice):
+        locate(variant(**option))
 
 
 def test_a_check_and_its_asset_can_be_selected_apart(locate, table):
