@@ -2,9 +2,12 @@
 
 import json
 import secrets
+import socket
+import ssl
 from datetime import date
 
 import dagster as dg
+import pymysql
 import pytest
 import sqlalchemy as sa
 import trustme
@@ -17,7 +20,8 @@ from backfill_dagster import (
     require_done,
     run_backfill,
 )
-from backfill_dagster.database.connect import dialect_for
+from backfill_dagster.database.access import Access
+from backfill_dagster.database.connect import Databases, dialect_for
 from backfill_dagster.orchestration.catalog import catalog_of
 from tests.support import engine_for
 from tests.support.items import BumpObjects, BumpRows, Item, Items, backfill
@@ -242,3 +246,85 @@ def test_a_tenants_schema_goes_in_front_of_the_search_path(postgresql_url):
     hooks = {"tenants": lambda _: ["acme"], "tenant_schema": lambda self: self.tenant}
     run_backfill(backfill(sa.select(Item), process, **hooks), postgresql_url, tenant="acme")
     assert (main.column(), main.execute("SELECT n FROM acme.items")) == ([0, 0], [(5,), (5,)])
+
+
+def test_what_a_listener_of_the_engine_sets_holds(postgresql_url):
+    main, engine = filled(postgresql_url, 2), engine_for(postgresql_url)
+    main.execute("CREATE SCHEMA acme CREATE TABLE items (LIKE public.items INCLUDING ALL)")
+    main.execute("INSERT INTO acme.items TABLE public.items")
+
+    @sa.event.listens_for(engine, "checkout")
+    def choose_schema(connection, *_):
+        connection.execute("SET search_path = acme")
+
+    run_backfill(BumpRows, engine)
+    assert (main.column(), main.execute("SELECT n FROM acme.items")) == ([0, 0], [(1,), (1,)])
+
+
+def test_a_batch_is_one_transaction_whatever_the_arguments_say(url, table):
+    is_mysql = url.startswith("mysql")
+
+    class Committing(DatabaseResource):
+        def connect_args(self):
+            return {"client_flag": 0} if is_mysql else {"autocommit": True}
+
+    def process(self, item):
+        item.n += 1
+        self.session.flush()
+        if not tries:
+            tries.append(1)
+            raise ConnectionError("the batch rolls back")
+
+    table.fill(3)
+    tries = []
+    run_job(
+        backfill(sa.select(Item), process), Committing(url=url + "?autocommit=true" * is_mysql), backoff=[0]
+    )
+    assert table.column() == [1] * 3
+
+
+def test_a_mysql_creator_has_to_count_matched_rows(mysql_url):
+    table, address = filled(mysql_url, 2), sa.make_url(mysql_url).translate_connect_args(username="user")
+
+    def engine(**options):
+        return sa.create_engine("mysql+pymysql://", creator=lambda: pymysql.connect(**address, **options))
+
+    with pytest.raises(BackfillError, match="FOUND_ROWS"):
+        run_backfill(BumpRows, engine())
+    run_backfill(BumpRows, engine(client_flag=pymysql.constants.CLIENT.FOUND_ROWS))
+    assert table.column() == [1, 1]
+
+
+def unverified():
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+@pytest.mark.parametrize(
+    ("query", "arguments", "message"),
+    [
+        ("ssl-mode=VERIFY_IDENTITY", {"ssl": unverified()}, "two ways"),
+        ("ssl-mode=DISABLED", {"ssl": {"check_hostname": False}}, "two ways"),
+        ("ssl-mode=REQUIRED", {"ssl_disabled": True}, "two ways"),
+        ("ssl-mode=VERIFY_IDENTITY&ssl-ca={ca}", {"ssl_verify_cert": True}, "mismatch"),
+        ("ssl-ca={ca}", {"ssl_mode": "verify_identity"}, "mismatch"),
+    ],
+)
+def test_connect_args_weaken_no_wish_for_tls(mysql_url, server, query, arguments, message):
+    if server.is_mariadb:
+        pytest.skip("MariaDB makes no certificate files.")
+    url = f"{mysql_url}?{query.format(ca=f'{server._data}/ca.pem')}"
+    with Databases() as databases, pytest.raises(BackfillError, match=message):
+        databases.get(url, access=Access(lambda: arguments)).connect()
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_a_server_that_accepts_and_stays_silent_is_given_up(kind):
+    with socket.create_server((HOST, 0)) as silent, pytest.raises(BackfillError, match="Cannot connect"):
+        run_backfill(BumpRows, f"{kind}://user@{HOST}:{silent.getsockname()[1]}/db?connect_timeout=1")
+
+
+def test_the_limit_on_connecting_does_not_cut_a_statement_short(mysql_url):
+    with Databases() as databases, databases.get(f"{mysql_url}?connect_timeout=1").connect() as connection:
+        assert connection.scalar(sa.text("SELECT SLEEP(1.2)")) == 0

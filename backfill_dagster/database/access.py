@@ -15,6 +15,7 @@ from backfill_dagster.errors import InvalidInput, Unreachable
 from backfill_dagster.privacy import scrub
 
 _ADDRESS = {"host", "hostaddr", "port", "unix_socket", "dbname", "database", "db"}
+_FOUND_ROWS = 2  # With this flag, MySQL counts the rows that an UPDATE matches, changed or not.
 _UNKNOWN_OPTION = re.compile(r"""(?:invalid connection option|unexpected keyword argument) ['"]([^'"]+)""")
 
 
@@ -46,21 +47,30 @@ class Access:
 
     def connect(self, url: sa.URL, dialect: sa.Dialect, positional: Any, named: dict[str, Any]) -> Any:
         if self.engine and self._serves(url):
-            return self._connect_as(self.engine, url)
+            connection = self._connect_as(self.engine, url)
+        else:
+            connection = self._connect_with_arguments(dialect, positional, named)
+        # The application may have each statement commit at once, but a batch is one transaction.
+        if dialect.name == "sqlite":
+            connection.autocommit, connection.isolation_level = sqlite3.LEGACY_TRANSACTION_CONTROL, None
+        elif dialect.driver in {"pymysql", "mysqldb"}:
+            connection.autocommit(False)
+        return connection
+
+    def _connect_with_arguments(self, dialect: sa.Dialect, positional: Any, named: dict[str, Any]) -> Any:
         arguments = named | self._ask()
+        if "client_flag" in arguments:
+            arguments["client_flag"] |= _FOUND_ROWS
         try:
             if dialect.driver == "pymysql":
-                arguments = url_options.with_tls_mode(arguments)
-            connection = dialect.connect(*positional, **arguments)
+                return _connect_pymysql(dialect, url_options.with_tls_mode(arguments))
+            return dialect.connect(*positional, **arguments)
         except Exception as error:
             if found := _UNKNOWN_OPTION.search(str(error)):
                 raise url_options.unknown_option(found[1]) from None
             if isinstance(error, OSError):
                 raise InvalidInput(f"A TLS file of the connection cannot be read: {error}.") from None
             raise
-        if dialect.driver == "pymysql" and arguments.get("ssl"):
-            _insist_on_tls(connection)
-        return connection
 
     def _serves(self, url: sa.URL) -> bool:
         assert self.engine
@@ -92,24 +102,36 @@ class Access:
         pooled.detach()
         pool.dispose()
         connection: Any = pooled.dbapi_connection
-        connection.rollback()
-        if engine.name == "sqlite":
-            connection.autocommit, connection.isolation_level = sqlite3.LEGACY_TRANSACTION_CONTROL, None
-        elif engine.driver == "psycopg":
+        connection.commit()  # A rollback would undo a listener's `SET search_path` or `SET ROLE`.
+        if engine.driver == "psycopg":
             from psycopg.types import json
 
             functions = self.json_options(url)
             json.set_json_dumps(functions["json_serializer"], connection)
             json.set_json_loads(functions["json_deserializer"], connection)
             connection.prepare_threshold = None
-        elif engine.name != "postgresql":
-            connection.autocommit(False)
+        elif engine.name in {"mysql", "mariadb"}:
+            if not getattr(connection, "client_flag", _FOUND_ROWS) & _FOUND_ROWS:
+                connection.close()
+                raise InvalidInput(
+                    "The engine's connections do not count the rows that an UPDATE matches. Add "
+                    "`CLIENT.FOUND_ROWS` to the `client_flag` in its `creator` or `connect_args`."
+                )
             if url.database != engine.url.database:
                 connection.select_db(url.database)
         return connection
 
 
 BY_URL = Access()
+
+
+def _connect_pymysql(dialect: sa.Dialect, arguments: dict[str, Any]) -> Any:
+    """Its `connect_timeout` ends with the TCP handshake, and it would wait for a silent server for ever."""
+    connection: Any = dialect.connect(**arguments | {"read_timeout": arguments["connect_timeout"]})
+    connection._read_timeout = arguments.get("read_timeout")  # PyMySQL has no public way to change it.
+    if arguments.get("ssl"):
+        _insist_on_tls(connection)
+    return connection
 
 
 def _insist_on_tls(connection: Any) -> None:

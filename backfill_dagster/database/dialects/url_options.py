@@ -48,7 +48,8 @@ def for_the_driver(url: sa.URL) -> sa.URL:
     server, driver = url.get_backend_name(), url.get_driver_name()
     if server == "postgresql" and driver.startswith("psycopg"):
         return url.set(query=_for_libpq(url.query))
-    if server == "sqlite" and "uri" not in url.query and (unknown := url.query.keys() - _SQLITE_OPTIONS):
+    is_uri = str(url.query.get("uri", "no")).lower() not in _NO
+    if server == "sqlite" and not is_uri and (unknown := url.query.keys() - _SQLITE_OPTIONS):
         raise unknown_option(min(unknown))
     if driver in {"pymysql", "mysqldb"}:
         return url.set(query=_for_mysql(url.query))
@@ -80,7 +81,8 @@ def _for_mysql(given: Mapping[str, Any]) -> dict[str, Any]:
             )
     flags = {mode: options.pop(name) for name, mode in _PYMYSQL_FLAGS.items() if name in options}
     if modes := [mode for mode, value in flags.items() if str(value).lower() not in _NO]:
-        _set(options, "ssl_mode", modes[0])
+        if (modes[0], options.get("ssl_mode")) != ("VERIFY_CA", "VERIFY_IDENTITY"):
+            _set(options, "ssl_mode", modes[0])
     elif "VERIFY_CA" in flags:
         options.setdefault("ssl_mode", "REQUIRED")
     return options
@@ -88,23 +90,42 @@ def _for_mysql(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _set(options: dict[str, Any], name: str, value: Any) -> None:
     if options.setdefault(name, value) != value:
-        raise InvalidInput(f"The database URL sets `{name}` in two ways that disagree. Remove one.")
+        raise _disagreement(name)
+
+
+def _disagreement(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"The database URL or `connect_args` sets `{name}` in two ways that disagree. Remove one."
+    )
 
 
 def with_tls_mode(arguments: dict[str, Any]) -> dict[str, Any]:
     """PyMySQL's arguments, for the `ssl_mode` that it does not know."""
-    arguments = dict(arguments)
-    mode, files = arguments.pop("ssl_mode", None), arguments.get("ssl") or {}
-    if mode == "DISABLED":
-        return arguments | {"ssl": None, "ssl_disabled": True}
-    if mode in {None, "PREFERRED"} or isinstance(files, ssl.SSLContext):
-        return arguments
+    arguments = {name: value for name, value in arguments.items() if value is not None or "ssl" not in name}
+    # `connect_args` may speak of TLS beside the URL, and in any of the same ways.
+    wishes = {name: arguments.pop(name) for name in arguments.keys() & {"ssl_mode", *_PYMYSQL_FLAGS}}
+    mode, files = _for_mysql(wishes).get("ssl_mode"), arguments.get("ssl") or {}
     given = arguments.keys() & {"ssl_ca", "ssl_cert", "ssl_key"}
+    if mode == "DISABLED":
+        if files or given:
+            raise _disagreement("ssl_mode")
+        return arguments | {"ssl": None, "ssl_disabled": True}
+    if isinstance(files, ssl.SSLContext):
+        meets = {"VERIFY_CA": files.verify_mode != ssl.CERT_NONE, "VERIFY_IDENTITY": files.check_hostname}
+        if given or not meets.get(str(mode), True):
+            raise _disagreement("ssl")
+        return arguments
+    if mode in {None, "PREFERRED"} and not (files and given):
+        return arguments
     files = files | {name.removeprefix("ssl_"): arguments.pop(name) for name in given}
     context = ssl.create_default_context(cafile=files.get("ca"), capath=files.get("capath"))
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # The certificates that MySQL makes would fail it.
-    context.check_hostname = mode == "VERIFY_IDENTITY"
-    if mode == "REQUIRED" and files.keys().isdisjoint(["ca", "capath"]):
+    has_authority = not files.keys().isdisjoint(["ca", "capath"])
+    # Without a mode, PyMySQL checks the name whenever it is given an authority.
+    context.check_hostname = mode == "VERIFY_IDENTITY" or files.get(
+        "check_hostname", has_authority and not mode
+    )
+    if not (has_authority or context.check_hostname or mode == "VERIFY_CA"):
         context.verify_mode = ssl.CERT_NONE
     if "cert" in files:
         context.load_cert_chain(files["cert"], files.get("key"), arguments.pop("ssl_key_password", None))
