@@ -4,7 +4,9 @@ Most would fail in silence if they moved, so importing this module checks that e
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -50,7 +52,21 @@ def without_filter(select: sa.Select[Any]) -> sa.Select[Any]:
 
 
 def assigned_names(update: sa.Update) -> set[str]:
-    return {str(getattr(column, "key", column)) for column in update._values or ()}
+    ordered = dict(getattr(update, "_ordered_values", None) or ())  # Version 2.0 keeps these apart.
+    return {str(getattr(column, "key", column)) for column in update._values or ordered}
+
+
+def also_assigning(update: Any, values: dict[Any, Any]) -> Any:
+    """Like `values`, which refuses to follow `ordered_values`."""
+    ordered = getattr(update, "_ordered_values", None)
+    if not (ordered or getattr(update, "_maintain_values_ordering", False)):
+        return update.values(values)
+    copy = update._generate()
+    if ordered:
+        copy._ordered_values = [*ordered, *values.items()]
+    else:
+        copy._values = update._values.union(values)
+    return copy
 
 
 def has_having(select: sa.Select[Any]) -> bool:
@@ -162,14 +178,16 @@ def listener_counts(session: orm.Session) -> dict[str, int]:
     return {event: len(getattr(dispatch, event)) for event in dispatch._event_names}
 
 
-commit_listeners: Callable[[orm.Session], Collection[Callable[..., Any]]] = attrgetter(
-    "dispatch.after_commit"
-)
+type Listeners = Collection[Callable[..., Any]]
+
+commit_listeners: Callable[[orm.Session], Listeners] = attrgetter("dispatch.after_commit")
+end_listeners: Callable[[orm.Session], Listeners] = attrgetter("dispatch.after_transaction_end")
 
 
-def own_commit_listeners(session: orm.Session) -> list[Callable[..., Any]]:
-    """Those on the session itself, and not on its class."""
-    return list(session.dispatch.after_commit.listeners)
+def own_commit_listeners(session: orm.Session) -> tuple[Listeners, Listeners]:
+    """Those of both events that are on the session itself, and not on its class."""
+    dispatch: Any = session.dispatch
+    return list(dispatch.after_commit.listeners), list(dispatch.after_transaction_end.listeners)
 
 
 class _SilencedListeners(_ListenerCollection[Any]):
@@ -181,18 +199,50 @@ class _SilencedListeners(_ListenerCollection[Any]):
             listener(*args, **options)
 
 
+class _EndListeners(_ListenerCollection[Any]):
+    __slots__ = ("ended", "put_off")
+    ended: orm.SessionTransaction | None
+    put_off: list[Callable[[], Any]] | None
+
+    def __call__(self, session: orm.Session, transaction: orm.SessionTransaction) -> None:
+        if transaction is self.ended:  # An effect's transaction is closed some time after its work has ended.
+            return
+        if self.put_off is not None and not transaction.parent:
+            self.ended = transaction
+        for listener in list(self):
+            if self.put_off is not None and transaction is self.ended:
+                self.put_off.append(partial(listener, session, transaction))
+            else:
+                listener(session, transaction)
+
+
 def silence_commit_listeners(
-    session: orm.Session, unless: Callable[[Any], bool], own: Iterable[Callable[..., Any]] | None = None
+    session: orm.Session, unless: Callable[[Any], bool], own: tuple[Listeners, Listeners] | None = None
 ) -> None:
     """Keep SQLAlchemy from calling `after_commit` listeners. `own` replaces those on the session itself."""
     dispatch: Any = session.dispatch
+    of_commit, of_end = own or own_commit_listeners(session)
     silenced = _SilencedListeners(dispatch.after_commit.parent, type(session))
-    silenced.listeners.extend(own_commit_listeners(session) if own is None else own)
+    silenced.listeners.extend(of_commit)
     silenced.still_called, dispatch.after_commit = unless, silenced
+    ends = _EndListeners(dispatch.after_transaction_end.parent, type(session))
+    ends.listeners.extend(of_end)
+    ends.ended, ends.put_off, dispatch.after_transaction_end = None, None, ends
 
 
-def fire_on_session(event: str, session: orm.Session) -> None:
-    getattr(session.dispatch, event)(session)
+@contextmanager
+def putting_off_the_end(session: orm.Session) -> Iterator[list[Callable[[], Any]]]:
+    """List the outermost transaction's calls of `after_transaction_end`, in place of making them."""
+    ends: Any = end_listeners(session)
+    ends.put_off = []
+    try:
+        yield ends.put_off
+    finally:
+        ends.put_off = None
+
+
+def fire_on_session(event: str, session: orm.Session, *arguments: Any) -> None:
+    getattr(session.dispatch, event)(session, *arguments)
 
 
 def fire_rollback(session: orm.Session, transaction: orm.SessionTransaction | None) -> None:
@@ -256,7 +306,8 @@ def _check() -> None:
         (select, "_where_criteria _distinct _for_update_arg _having_criteria _distinct_on _with_options"),
         (select, "_raw_columns" + " _params _pre_columns_clause" * AUTOFLUSHES_CORE_STATEMENTS),
         (select.compile(linting=compiler.COLLECT_CARTESIAN_PRODUCTS), "_result_columns from_linter"),
-        (table.update(), "_values"),
+        (table.update(), "_values _generate"),
+        (table.update(), "_maintain_values_ordering" if AUTOFLUSHES_CORE_STATEMENTS else "_ordered_values"),
         (table.c.id, "_annotations _deannotate is_literal"),
         (sa.bindparam("p"), "literal_execute"),
         (orm.InstanceState(Mapped.__new__(Mapped), mapper.class_manager), "committed_state callables"),

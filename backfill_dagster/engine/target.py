@@ -17,11 +17,11 @@ from backfill_dagster.database.dialects.base import Limits
 from backfill_dagster.database.health import HealthCheck
 from backfill_dagster.database.reading import row_policies
 from backfill_dagster.database.reading.collection import Collection
+from backfill_dagster.database.writing.application import as_the_session_reads, refuse_reading_elsewhere
 from backfill_dagster.database.writing.commit_listeners import telling_listeners
 from backfill_dagster.database.writing.on_begin import call_on_begin
 from backfill_dagster.database.writing.session import (
     BatchSession,
-    as_the_session_reads,
     batch_session,
     run_hook,
 )
@@ -216,10 +216,13 @@ def read_collection(target: Target, backfill: Backfill) -> Collection:
         collection = Collection(
             connection, database.dialect, select, backfill.key, descending=backfill.descending
         )
+        refuse_reading_elsewhere(session, collection.mapper, select)
         collection.preserve(backfill.preserve)
         collection.has_policies = row_policies.check_statement(connection, collection)
     if collection.has_policies and not backfill.row_security:
         raise row_policies.refusal(collection)
+    if session.recipe.given and backfill.database and not overrides(backfill, "session_factory"):
+        _refuse_session_of_another_database(target, session)
 
     def on_begin(connection: sa.Connection) -> None:
         with session_on(backfill, database, connection):
@@ -228,6 +231,17 @@ def read_collection(target: Target, backfill: Backfill) -> Collection:
     if overrides(backfill, "on_begin"):
         collection.on_begin = on_begin
     return collection
+
+
+def _refuse_session_of_another_database(target: Target, session: BatchSession) -> None:
+    """The default session would carry its own database's models into this one."""
+    database = target.deployment.database
+    with refusing_errors(database, "Comparing databases", target.secrets), database.reading() as connection:
+        if session.recipe.is_bound_elsewhere(connection):
+            raise InvalidBackfill(
+                f"The `session_factory` of `build_definitions` is not bound to {target.cls.database!r}, the "
+                f"database of {target.cls.name}. Give the class its own, or `session_factory = None`."
+            )
 
 
 @contextmanager

@@ -6,9 +6,22 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from backfill_dagster import BackfillError, BatchBackfill, EffectBackfill, RowBackfill, run_backfill
+from backfill_dagster import (
+    BackfillError,
+    BatchBackfill,
+    DatabaseResource,
+    EffectBackfill,
+    RowBackfill,
+    build_definitions,
+    run_backfill,
+)
+from backfill_dagster.engine.execute import execute
+from backfill_dagster.engine.launch import Launch
+from backfill_dagster.engine.target import Target
+from backfill_dagster.orchestration.catalog import catalog_of
+from backfill_dagster.spec import LaunchSpec
 from tests.support import engine_for
-from tests.support.items import Item, Note, backfill, items, notes
+from tests.support.items import Item, Items, Note, backfill, items, notes
 
 
 def bump(_, item):
@@ -323,3 +336,65 @@ def test_other_databases_and_reads_of_other_tables_stay_allowed(url, table, make
     assert run_backfill(job(None, process), url).done
     other.dispose()
     assert table.column() == [1] * 20
+
+
+@on_sqlite
+@each_kind
+@pytest.mark.parametrize("asks_after_commit", [False, True])
+def test_the_end_of_a_transaction_follows_the_real_commit(
+    url, table, maker, kind, handler, asks_after_commit
+):
+    def gather(session, _):
+        session.info.setdefault("ids", []).extend(item.id for item in session.dirty)
+
+    def enqueue(session, transaction):
+        if transaction.parent is None and session.info.pop("committed", not asks_after_commit):
+            jobs.extend((key, table.column()[key - 1]) for key in session.info.pop("ids", ()))
+
+    def after_batch(_):
+        tries.append(1)
+        if len(tries) == 2:
+            raise ConnectionError("the batch rolls back")
+
+    jobs, tries = [], []
+    sa.event.listen(maker, "after_flush", gather)
+    sa.event.listen(maker, "after_rollback", lambda session: session.info.clear())
+    sa.event.listen(maker, "after_transaction_end", enqueue)
+    if asks_after_commit:
+        sa.event.listen(maker, "after_commit", lambda session: session.info.update(committed=True))
+    run_backfill(job(maker, handler, kind, after_batch=after_batch), url, batch_size=7, backoff=[0])
+    assert sorted(jobs) == [(key, 1) for key in range(1, 21)]
+
+
+@pytest.fixture
+def billing(new_database):
+    table = Items(engine_for(new_database("sqlite"), poolclass=sa.NullPool))
+    table.fill(2)
+    return table
+
+
+@on_sqlite
+def test_rows_are_not_read_in_one_database_and_written_in_another(table, maker, billing):
+    maker.configure(binds={Note: billing.engine})
+    for select in (sa.select(items), sa.select(Item)):
+        with pytest.raises(BackfillError, match="query to another database"):
+            run_backfill(backfill(select, lambda *_: {"n": 1}, session_factory=maker), billing.engine)
+    maker.configure(binds={Item: billing.engine})
+    run_backfill(job(maker, bump), billing.engine)
+    assert (table.column(), billing.column()) == ([0] * 20, [1, 1])
+
+
+@on_sqlite
+def test_the_default_session_carries_no_model_into_another_database(url, table, maker, billing):
+    def run(factory, **attributes):
+        cls = backfill(sa.select(Item), bump, database="billing", **attributes)
+        databases = {"billing": DatabaseResource(url=str(billing.engine.url))}
+        defs = build_definitions([cls], databases=databases, session_factory=factory)
+        with catalog_of(defs).deployment() as deployment:
+            execute(Launch(Target(cls, deployment), LaunchSpec(settings={"fresh": True})))
+
+    with pytest.raises(BackfillError, match="is not bound to 'billing'"):
+        run(maker)
+    run(maker, session_factory=None)
+    run(orm.sessionmaker(maker.kw["bind"], binds={Item: billing.engine}))
+    assert (table.column(), billing.column()) == ([0] * 20, [2, 2])

@@ -138,3 +138,12 @@ def test_the_dry_run_suggests_it(url, engine, stored):
 def test_a_wrong_preserve_is_refused(url, stored, preserve, message):
     with pytest.raises(BackfillError, match=message):
         run_backfill(backfill(sa.select(Post), assign, preserve=preserve), url)
+
+
+def test_an_update_with_ordered_values_preserves_too(url, stored):
+    def process(self, post):
+        update = posts.update().where(posts.c.id == post.id)
+        self.session.execute(update.ordered_values((posts.c.n, 1), (posts.c.stamped_at, GIVEN)))
+
+    run_backfill(backfill(sa.select(Post), process, preserve=ALL), url)
+    assert stored() == {(1, OLD, GIVEN, OLD)}

@@ -1,15 +1,19 @@
 """Builds the batch's session from the application's own class and options."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 from sqlalchemy import orm
 
+from backfill_dagster.database.faults import Interruption
 from backfill_dagster.database.same_database import is_same_database
 from backfill_dagster.errors import InvalidBackfill
+
+if TYPE_CHECKING:
+    from backfill_dagster.database.writing.session import BatchSession
 
 # The classes in these modules only choose an engine, or give `execute` another name.
 _FLASK, _SQLMODEL = "flask_sqlalchemy.session", "sqlmodel.orm.session"
@@ -36,6 +40,7 @@ class SessionRecipe:
             with _naming_app_context():
                 by_key = self._options["db"].engines
             self._default, engines = by_key.get(None), set(by_key.values())
+        self._engines: set[Any] = engines
         self._refuse_schema_maps(engines)
         self.other_databases = self._other_databases(engines)
         self.unknown_class = _unknown_class(self._class)
@@ -71,6 +76,9 @@ class SessionRecipe:
             if (found := self._default if found is self.connection else found) in self.other_databases:
                 return found
         return self.connection
+
+    def is_bound_elsewhere(self, connection: sa.Connection) -> bool:
+        return bool(self._engines) and not any(is_same_database(connection, e) for e in self._engines)
 
     def _other_databases(self, engines: set[Any]) -> set[Any]:
         if len(engines) < 2:
@@ -108,6 +116,36 @@ def _combined(theirs: type[orm.Session], ours: type[orm.Session]) -> Any:
     if theirs is orm.Session:
         return ours
     return type(theirs.__name__, (theirs, ours), {"get_bind": ours.get_bind})
+
+
+def as_the_session_reads(session: BatchSession, select: Any) -> Any:
+    """The statement with what listeners add to it, such as a filter that hides deleted rows."""
+    if not (session.is_customized and isinstance(select, sa.Select)):
+        return select
+
+    def stop(execution: orm.ORMExecuteState) -> None:
+        if not (execution.is_column_load or execution.is_relationship_load) and execution.is_select:
+            seen.append(execution.statement)
+            raise Interruption
+
+    seen: list[Any] = []
+    sa.event.listen(session, "do_orm_execute", stop)  # It is the last to be called.
+    try:
+        with suppress(Interruption):
+            session.execute(select)
+    finally:
+        sa.event.remove(session, "do_orm_execute", stop)
+    return seen[0] if seen else select
+
+
+def refuse_reading_elsewhere(session: BatchSession, mapper: orm.Mapper[Any] | None, select: Any) -> None:
+    """The rows would be read in one database, and locked and written in another."""
+    if session.get_bind(mapper=mapper, clause=select) is not session.guard.connection:
+        raise InvalidBackfill(
+            "`session_factory` sends the collection's query to another database than the backfill's. Name "
+            "the right one in `database`, select a model that is bound to it, or give the class a "
+            "`session_factory` for that database alone."
+        )
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Tells a session's `after_commit` listeners of the commit that really happens, and of no other.
 
+Those of `after_transaction_end` come after them, as they do in any session.
+
 A row's work ends long before its batch commits. Listeners keep what they gather on the session, so each row's
 session state is held here, and is put back on the session while they are called.
 """
@@ -28,6 +30,7 @@ class Held:
     listeners: Iterable[Callable[..., Any]]
     objects: list[Any]
     transaction: orm.SessionTransaction | None
+    ends: list[Callable[[], Any]]  # The calls of `after_transaction_end`.
 
     @contextmanager
     def restored(self) -> Iterator[orm.Session]:
@@ -48,7 +51,9 @@ def is_bookkeeping(listener: Any) -> bool:
 
 
 def awaits_commit(session: orm.Session) -> bool:
-    return not all(map(is_bookkeeping, compat.commit_listeners(session)))
+    return bool(compat.end_listeners(session)) or not all(
+        map(is_bookkeeping, compat.commit_listeners(session))
+    )
 
 
 def hold(
@@ -56,11 +61,13 @@ def hold(
     session: BatchSession,
     objects: list[Any],
     transaction: orm.SessionTransaction | None,
+    ends: list[Callable[[], Any]],
 ) -> None:
     held = _held.setdefault(connection, [])
     if held and held[-1].state is vars(session):  # The row's code has called `commit` before.
-        objects = held.pop().objects + objects
-    held.append(Held(session, vars(session), compat.commit_listeners(session), objects, transaction))
+        earlier = held.pop()
+        objects, ends = earlier.objects + objects, earlier.ends + ends
+    held.append(Held(session, vars(session), compat.commit_listeners(session), objects, transaction, ends))
 
 
 def any_held(connection: sa.Connection) -> bool:
@@ -71,6 +78,8 @@ def rolled_back(connection: sa.Connection) -> None:
     for held in _held.pop(connection, ()):
         with held.restored() as session:
             compat.fire_rollback(session, held.transaction)
+            for end in held.ends:
+                end()
 
 
 @contextmanager
@@ -90,3 +99,6 @@ def telling_listeners(
             for listener in list(filterfalse(is_bookkeeping, held.listeners)):
                 with logging_errors("An `after_commit` listener"):
                     listener(session)
+            for end in held.ends:
+                with logging_errors("An `after_transaction_end` listener"):
+                    end()

@@ -1,7 +1,7 @@
 """The `self.session` of a backfill."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self
 
@@ -11,10 +11,10 @@ from sqlalchemy.orm.attributes import instance_state
 
 from backfill_dagster.backfill import Backfill, in_app_context
 from backfill_dagster.database import sqlalchemy_compat as compat
-from backfill_dagster.database.faults import Interruption
 from backfill_dagster.database.statements import statement
 from backfill_dagster.database.writing import commit_listeners, second_session
 from backfill_dagster.database.writing.application import SessionRecipe, handing_out
+from backfill_dagster.database.writing.application_state import ApplicationState
 from backfill_dagster.database.writing.in_place import InPlaceChangeTracker
 from backfill_dagster.database.writing.other_rows import OtherRows, Reads
 from backfill_dagster.database.writing.statement_guard import StatementGuard
@@ -42,11 +42,9 @@ class BatchSession(compat.Session):
         session = object.__new__(recipe.session_class(cls))
         session.backfill = backfill
         session._set_up(recipe, guard, other_rows)
-        session._lasting = {*vars(session), "_lasting", *compat.LASTING_SESSION_ATTRIBUTES}
-        recipe.initialize(session)
-        compat.silence_commit_listeners(session, commit_listeners.is_bookkeeping)
-        session._autoflushes, session._constructed = session.autoflush, session._application_state()
-        session._keep_application_state()
+        session.application_state.construct()
+        session._autoflushes = session.autoflush
+        session.is_customized = session.objection() is not None
         return session
 
     def _set_up(self, recipe: SessionRecipe, guard: StatementGuard, other_rows: OtherRows | None) -> None:
@@ -56,17 +54,11 @@ class BatchSession(compat.Session):
         self.reads = Reads()
         self.flushing = False  # Unlike SQLAlchemy's own flag, this is not set by the `bulk_` methods.
         self.kept: dict[compat.State, Any] = {}  # What `before_batch` loaded and still holds.
-        self.kept_info: dict[Any, Any] = {}
+        self.application_state = ApplicationState(self, recipe)
         self.on_load: Callable[[object], None] | None = None
         self.gave_connection = self._loading_locked = False
         self.on_lookup = None
         self.is_customized = self._autoflushes = False
-        self._lasting: set[str] = set()  # The attributes that are not made anew for each row.
-        # These are parts of `_application_state`.
-        self._constructed: dict[tuple[bool, Any], Any] = {}
-        self._from_hook: dict[tuple[bool, Any], Any] = {}
-        self._gathered: set[tuple[bool, Any]] = set()  # By listeners, for a commit of their own.
-        self._kept_listeners: list[Any] = []
 
     def commit(self) -> None:
         """The application's models may save themselves. What they save commits with the batch."""
@@ -87,16 +79,13 @@ class BatchSession(compat.Session):
         if len(self.in_place) <= MOST_TRACKED_PER_QUERY:
             self.in_place.flag_all()
         before, self.flushing = self.flushing, True
-        known = self._application_state() if self.is_customized else None
+        known = self.application_state.entries() if self.is_customized else None
         try:
             super().flush()
         finally:
             self.flushing = before
         if known is not None:
-            self._note_gathered(known)
-
-    def _note_gathered(self, known: Container[tuple[bool, Any]]) -> None:
-        self._gathered.update(key for key in self._application_state() if key not in known)
+            self.application_state.note_gathered(known)
 
     def begin(self, nested: bool = False) -> orm.SessionTransaction:
         self.in_place.flag_all()
@@ -126,10 +115,11 @@ class BatchSession(compat.Session):
         if not commit_listeners.awaits_commit(self):
             self._end_work()
             return
-        objects, transaction, known = [*self], self.get_transaction(), self._application_state()
-        self._end_work()
-        self._note_gathered(known)
-        commit_listeners.hold(self.guard.connection, self, objects, transaction)
+        objects, transaction, known = [*self], self.get_transaction(), self.application_state.entries()
+        with compat.putting_off_the_end(self) as ends:
+            self._end_work()
+        self.application_state.note_gathered(known)
+        commit_listeners.hold(self.guard.connection, self, objects, transaction, ends)
 
     def _end_work(self) -> None:
         super().commit()
@@ -144,44 +134,15 @@ class BatchSession(compat.Session):
     def keep_objects(self) -> None:
         self.in_place.forget()
         self.kept = {instance_state(instance): instance for instance in self.identity_map.values()}
-        self._keep_application_state()
-        self.expire_all()  # They were read without a lock.
-
-    def _application_state(self) -> dict[tuple[bool, Any], Any]:
-        """The entries of `info` under True, and under False the attributes that the application has added."""
-        added = vars(self).keys() - self._lasting - compat.SESSION_ATTRIBUTES
-        return {(True, k): v for k, v in self.info.items()} | {(False, k): vars(self)[k] for k in added}
-
-    def _keep_application_state(self) -> None:
-        self.kept_info, self._kept_listeners = dict(self.info), compat.own_commit_listeners(self)
+        self.application_state.keep()
         self.is_customized = self.objection() is not None
-        self._from_hook = {
-            key: value
-            for key, value in self._application_state().items()
-            if key not in self._gathered
-            and not (key in self._constructed and self._constructed[key] is value)
-        }
+        self.expire_all()  # They were read without a lock.
 
     def empty(self) -> None:
         """Become a new session, but for what `before_batch` put there."""
         self.discard(self.kept)
         self.autoflush = self._autoflushes
-        if self.is_customized or compat.commit_listeners(self):
-            self._construct_again()
-        elif self.info or self.kept_info:
-            self.info = dict(self.kept_info)
-
-    def _construct_again(self) -> None:
-        """The state so far stays whole, for listeners that await the commit."""
-        lasting = {name: vars(self)[name] for name in self._lasting}
-        self.__dict__ = {
-            name: v for name, v in lasting.items() if name not in compat.LASTING_SESSION_ATTRIBUTES
-        }
-        self.recipe.initialize(self)
-        vars(self).update(lasting)
-        compat.silence_commit_listeners(self, commit_listeners.is_bookkeeping, self._kept_listeners)
-        for (in_info, name), value in self._from_hook.items():
-            (self.info if in_info else vars(self))[name] = value
+        self.application_state.renew(wholly=self.is_customized)
 
     def discard(self, kept: Container[compat.State] = ()) -> None:
         self.in_place.forget()
@@ -327,26 +288,6 @@ def batch_session(
             guard.on_statement = None
             with guard.watch(on=False):
                 session.discard()
-
-
-def as_the_session_reads(session: BatchSession, select: Any) -> Any:
-    """The statement with what listeners add to it, such as a filter that hides deleted rows."""
-    if not (session.is_customized and isinstance(select, sa.Select)):
-        return select
-
-    def stop(execution: orm.ORMExecuteState) -> None:
-        if not (execution.is_column_load or execution.is_relationship_load) and execution.is_select:
-            seen.append(execution.statement)
-            raise Interruption
-
-    seen: list[Any] = []
-    sa.event.listen(session, "do_orm_execute", stop)  # It is the last to be called.
-    try:
-        with suppress(Interruption):
-            session.execute(select)
-    finally:
-        sa.event.remove(session, "do_orm_execute", stop)
-    return seen[0] if seen else select
 
 
 def run_hook(session: BatchSession, hook: Callable[[], Any]) -> Any:

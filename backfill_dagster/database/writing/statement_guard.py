@@ -38,7 +38,7 @@ def _preserving(
             for name, column in collection.preserved.items()
             if column.table is table and given.isdisjoint([name, column.key])
         }:
-            sent = sent.values(kept)
+            sent = compat.also_assigning(sent, kept)
     return sent, many, one
 
 

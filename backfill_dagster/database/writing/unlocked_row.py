@@ -179,6 +179,8 @@ class UnlockedSession(BatchSession):
         compat.fire_on_session("before_commit", self)
         self.flush()
         compat.fire_on_session("after_commit", self)  # This calls only the listeners that do not await it.
+        if transaction := self.get_transaction():
+            compat.fire_on_session("after_transaction_end", self, transaction)
 
     def connection(self, *args: Any, **options: Any) -> sa.Connection:
         if self.on_connection:

@@ -154,7 +154,7 @@ class IndependenceWatch:
         for found, reason in (
             (compat.has_changed_objects(session), "the handler changes another object"),
             (session.gave_connection, "the handler takes the session's connection"),
-            (session.info != session.kept_info, "the handler keeps state in `session.info`"),
+            (session.info != session.application_state.info, "the handler keeps state in `session.info`"),
             (self.prefetcher.unmapped_attributes(), "`{}` is kept on an object that rows may share"),
             (
                 self._tables_added_to & self._names_read,
