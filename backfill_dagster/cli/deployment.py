@@ -10,6 +10,7 @@ from backfill_dagster.database.connect import dialect_for
 from backfill_dagster.engine import control
 from backfill_dagster.errors import InvalidInput, Refused
 from backfill_dagster.state import migrations
+from backfill_dagster.state.store import Store
 from backfill_dagster.status import counted
 
 KEPT_HOURS = 90 * 24
@@ -42,14 +43,22 @@ def migrate(sql: bool, since: int, database: str | None) -> Report:
         script = migrations.as_sql(dialect_for(chosen.url), since, chosen.state_schema)
         return Report({"sql": script}, script.rstrip())
     deployment, results = location.deployment, []
-    groups = control.by_store(location.matching(None, None)) or {deployment.store_of(deployment.database): []}
-    for store, targets in groups.items():
+    groups = control.by_store(location.matching(None, None))
+    subjects: dict[Store | Refused, object] = {store: targets[0].scope for store, targets in groups.items()}
+    # A database that no backfill names yet gets its tables too, while a role with the rights is at hand.
+    in_use = {cls.database for cls in location.catalog.backfills.values()}
+    for name in (name for name in location.catalog.databases if name not in in_use):
+        try:
+            subjects[deployment.store_of(deployment.of(name).database)] = name or "database"
+        except Refused as refusal:
+            location.leave_out(name or "database", refusal)
+    for store, subject in subjects.items():
         try:
             if isinstance(store, Refused):
                 raise store
             results.append({"database": str(store.database), "applied": store.migrate()})
         except Refused as refusal:
-            location.leave_out(targets[0].scope if targets else deployment.database, refusal)
+            location.leave_out(subject, refusal)
     shown = (
         f"{result['database']} is {'now' if result['applied'] else 'already'} up to date."
         for result in results

@@ -53,7 +53,8 @@ class Catalog:
     def deployment(self) -> Iterator[Deployment]:
         """For use outside a Dagster run."""
         with ExitStack() as stack:
-            first = next(iter(self.databases))
+            # Any database leads to the others, so one whose URL is not set holds up none.
+            first = next(filter(self._is_configured, self.databases), next(iter(self.databases)))
             deployment = self.deployment_on(
                 first,
                 *self._resolved(first),
@@ -82,6 +83,13 @@ class Catalog:
             resources=resources,
             log=log,
         )
+
+    def _is_configured(self, name: str | None) -> bool:
+        try:
+            self._resolved(name)
+        except InvalidInput:
+            return False
+        return True
 
     def _resolved(self, name: str | None) -> tuple[DatabaseResource, LagMonitor]:
         return with_environment(self.databases[name]), self.lag_monitors[name].resolved()

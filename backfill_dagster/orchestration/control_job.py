@@ -65,7 +65,8 @@ def control_job(catalog: Catalog) -> dg.JobDefinition:
             "all_tenants": dg.Field(bool, default_value=False, description="In place of `tenant`."),
             "reason": dg.Field(str, default_value="", description="Stored with a pause or a cancel."),
         },
-        required_resource_keys={names.DATABASE} if None in catalog.databases else set(),
+        # Dagster would fail the job for a database whose URL is not set, whichever backfill is meant.
+        required_resource_keys={names.DATABASE} if list(catalog.databases) == [None] else set(),
         out={},
     )
     def stop(context):  # type: ignore[no-untyped-def]

@@ -4,6 +4,7 @@ The daemon stores a result's events before its cursor. So the cursor lists the e
 tick that is given that cursor marks them. If the daemon dies in between, they are handed over again.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 
 import dagster as dg
@@ -20,7 +21,7 @@ EVENTS_AT_ONCE = 500
 
 
 class Outbox:
-    """`sent` has, by scope, the ids of the events that were handed over and are not marked yet."""
+    """`sent` has, by scope and database, the ids of the events that were handed over and not yet marked."""
 
     def __init__(
         self, instance: dg.DagsterInstance, keys: Mapping[str, dg.AssetKey], sent: dict[str, list[str]]
@@ -30,17 +31,21 @@ class Outbox:
 
     def serve(self, targets: Mapping[Scope, Target], unmarked: Sequence[Event]) -> None:
         """Mark those of a database's events that have arrived, and hand over the others."""
-        scopes = {str(scope) for scope in (*targets, *map(_scope, unmarked))}  # A tenant may be gone.
-        if arrived := {event_id for scope in scopes for event_id in self.sent.get(scope, ())}:
-            next(iter(targets.values())).store.mark_emitted(list(arrived))
-        self.sent = {scope: ids for scope, ids in self.sent.items() if scope not in scopes}
+        store = next(iter(targets.values())).store
+        # A tenant may be gone, or may have moved and left events behind.
+        place = zlib.crc32(str(store.database).encode())
+        keys = {scope: f"{scope} {place}" for scope in (*targets, *map(_scope, unmarked))}
+        if arrived := {event_id for key in keys.values() for event_id in self.sent.get(key, ())}:
+            store.mark_emitted(list(arrived))
+        for key in keys.values():
+            self.sent.pop(key, None)
         held = set()
         for event in unmarked:
             scope = _scope(event)
             if event.id in arrived or scope in held or len(self.events) >= EVENTS_AT_ONCE:
                 continue
             if self._hand_over(event, targets.get(scope)):
-                self.sent.setdefault(str(scope), []).append(event.id)
+                self.sent.setdefault(keys[scope], []).append(event.id)
             else:
                 held.add(scope)
 

@@ -88,6 +88,8 @@ class Tick:
 
     def run(self) -> dg.SensorResult:
         groups = self._targets_by_address()
+        # Listing tenants in databases that do not answer may have taken all the time of those that do.
+        self._deadline = max(self._deadline, time.monotonic() + BUDGET / 2)
         start = self._start % max(len(groups), 1)
         visited = self._visit(groups[start:] + groups[:start])
         self._end_dead_runs({target.scope: target for group in groups for target in group})

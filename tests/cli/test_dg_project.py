@@ -19,6 +19,8 @@ def defs():
 """
 ATTRIBUTES = """
   lag_monitor: {replica_urls: [{env: REPLICA_URL}], lag_hard: 70}
+  databases: {billing: {url: {env: BILLING_URL}, production: true}}
+  lag_monitors: {billing: {lag_hard: 80}}
   settings: {sleep_ms: 20}
   tags: {env: live}
   owners: ["team:shop"]
@@ -39,6 +41,9 @@ assert (spec.tags["env"], spec.owners) == ("live", ["team:shop"])
 assert spec.automation_condition.get_label() == "on_missing"
 assert (catalog.defaults, catalog.lag_monitors[None].lag_hard) == ({"sleep_ms": 20}, 70)
 assert isinstance(catalog.lag_monitors[None].replica_urls[0], dg.EnvVar)
+billing = catalog.databases["billing"]
+assert (billing.url.env_var_name, billing.production) == ("BILLING_URL", True)
+assert catalog.lag_monitors["billing"].lag_hard == 80
 """
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import socket
 from contextlib import contextmanager
 
 import dagster as dg
@@ -14,6 +15,7 @@ from backfill_dagster.console import Person, create_console
 from backfill_dagster.engine import control
 from backfill_dagster.engine.launch import Launch
 from backfill_dagster.engine.target import Target
+from backfill_dagster.orchestration import sensor
 from backfill_dagster.orchestration.catalog import catalog_of
 from backfill_dagster.orchestration.execute import execute_job
 from backfill_dagster.spec import LaunchSpec
@@ -120,6 +122,37 @@ def test_the_sensor_launches_in_each(cli, url, table, billing):
 def test_the_sensor_goes_on_without_one(cli, url):
     cli("run", "users", "--queue")
     assert requested(url) == ["users"]
+
+
+def test_the_sensor_goes_on_while_listing_tenants_hangs(cli, url, monkeypatch):
+    cli("run", "users", "--queue")
+    monkeypatch.setattr(sensor, "BUDGET", 0.9)
+    shops = type("Shops", (Invoices,), {"tenants": lambda _: ["a"]})
+    with socket.create_server((HOST, 0)) as silent, dg.instance_for_test() as instance:
+        billing = DatabaseResource(url=f"mysql://user@{HOST}:{silent.getsockname()[1]}/db?connect_timeout=2")
+        location = Location(instance, url, [Users, shops], databases={"billing": billing})
+        assert [request.job_name for request in location.tick().run_requests] == ["users"]
+
+
+def test_the_others_go_on_without_the_url_of_the_main_one(cli, billing, monkeypatch):
+    monkeypatch.delenv("DATABASE_URL")
+    assert len(cli.json("migrate", code=1)) == 1
+    cli("run", "invoices", "--queue")
+    withdraw = {"ops": {"stop": {"config": {"backfill": "invoices", "action": "withdraw"}}}}
+    several_databases.defs.resolve_job_def("backfill_control").execute_in_process(withdraw)
+    cli("run", "invoices")
+    assert "DATABASE_URL is not set" in cli("run", "users", code=2).output
+    assert (statuses(cli)["invoices"], billing.column()) == ("done", [1, 1])
+    levels = {finding["subject"]: finding["level"] for finding in cli.json("doctor", code=1)}
+    assert (levels["database"], levels["billing: database"]) == ("problem", "ok")
+
+
+def test_migrate_covers_a_database_that_no_backfill_names_yet(cli, billing, monkeypatch):
+    backfills = catalog_of(several_databases.defs).backfills
+    for name in ("invoices", "later"):
+        monkeypatch.delitem(backfills, name)
+    assert len(cli.json("migrate")) == 2
+    assert billing.execute("SELECT name FROM backfill_runs") == []
 
 
 def test_named_databases_need_no_other_and_take_the_default_session(url, table):

@@ -187,3 +187,15 @@ def test_the_events_of_a_tenant_that_is_gone_arrive_once(locate, table):
     tenants.remove("a")
     assert materialized_runs(location) == []
     assert (kinds(location), json.loads(location.cursor)["sent"]) == (HISTORY, {})
+
+
+def test_the_events_of_a_tenant_that_has_moved_arrive_once(locate, table, new_database):
+    homes = {"b": None, "a": None}
+    hooks = {"tenants": lambda _: list(homes), "tenant_url": lambda self: homes[self.tenant]}
+    table.fill(1)
+    location = locate(type("Shops", (BumpRows,), hooks))
+    run_backfill(location.cls, location.url, tenant="a")
+    homes["a"] = new_database("sqlite")
+    for _ in range(3):
+        location.tick()
+    assert (kinds(location), json.loads(location.cursor)["sent"]) == (HISTORY, {})
