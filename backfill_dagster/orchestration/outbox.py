@@ -15,6 +15,7 @@ from backfill_dagster.engine.target import Target
 from backfill_dagster.events import Event, EventKind
 from backfill_dagster.orchestration.reporting import figures, observation
 from backfill_dagster.orchestration.selection import is_materialized
+from backfill_dagster.state.store import Store
 from backfill_dagster.status import Scope
 
 EVENTS_AT_ONCE = 500
@@ -27,29 +28,36 @@ class Outbox:
         self, instance: dg.DagsterInstance, keys: Mapping[str, dg.AssetKey], sent: dict[str, list[str]]
     ) -> None:
         self._instance, self._keys, self.sent = instance, keys, sent
+        # Two addresses may lead to one store, so a tick can meet an event that it has just handed over.
+        self._arrived = {event_id for ids in sent.values() for event_id in ids}
+        self._handed_over = set(self._arrived)
         self.events: list[dg.AssetObservation | dg.AssetMaterialization | dg.AssetCheckEvaluation] = []
 
-    def serve(self, targets: Mapping[Scope, Target], unmarked: Sequence[Event]) -> None:
+    def serve(
+        self, group: Sequence[Target], unmarked: Sequence[Event], targets: Mapping[Scope, Target]
+    ) -> None:
         """Mark those of a database's events that have arrived, and hand over the others."""
-        store = next(iter(targets.values())).store
+        store = group[0].store
         # A tenant may be gone, or may have moved and left events behind.
         place = zlib.crc32(str(store.database).encode())
-        keys = {scope: f"{scope} {place}" for scope in (*targets, *map(_scope, unmarked))}
-        if arrived := {event_id for key in keys.values() for event_id in self.sent.get(key, ())}:
+        keys = {scope: f"{scope} {place}" for scope in (*(t.scope for t in group), *map(_scope, unmarked))}
+        here = {event_id for key in keys.values() for event_id in self.sent.get(key, ())}
+        if arrived := self._arrived & {*here, *(event.id for event in unmarked)}:
             store.mark_emitted(list(arrived))
-        for key in keys.values():
-            self.sent.pop(key, None)
+            left = {key: [each for each in ids if each not in arrived] for key, ids in self.sent.items()}
+            self.sent = {key: ids for key, ids in left.items() if ids}
         held = set()
         for event in unmarked:
             scope = _scope(event)
-            if event.id in arrived or scope in held or len(self.events) >= EVENTS_AT_ONCE:
+            if event.id in self._handed_over or scope in held or len(self.events) >= EVENTS_AT_ONCE:
                 continue
-            if self._hand_over(event, targets.get(scope)):
+            if self._hand_over(event, store, targets.get(scope)):
+                self._handed_over.add(event.id)
                 self.sent.setdefault(keys[scope], []).append(event.id)
             else:
                 held.add(scope)
 
-    def _hand_over(self, event: Event, target: Target | None) -> bool:
+    def _hand_over(self, event: Event, store: Store, target: Target | None) -> bool:
         """False while the Dagster run that finished the work may yet materialize the asset itself."""
         seen = observation(event, self._keys[event.name])
         if not (target and event.run_id and event.kind is EventKind.COMPLETED and event.data.get("done")):
@@ -58,7 +66,7 @@ class Outbox:
         # The launch is read first, since it may materialize the asset and end at any moment.
         launch_id = event.data.get("launch_id")
         launch = launch_id and self._instance.get_run_by_id(launch_id)
-        with target.store.reading() as state:
+        with store.reading() as state:
             summary = state.summaries.of_run(event.run_id, params=False)
         # While a later run is not done, downstream assets would read its half-changed rows.
         if (

@@ -91,8 +91,9 @@ class Tick:
         # Listing tenants in databases that do not answer may have taken all the time of those that do.
         self._deadline = max(self._deadline, time.monotonic() + BUDGET / 2)
         start = self._start % max(len(groups), 1)
-        visited = self._visit(groups[start:] + groups[:start])
-        self._end_dead_runs({target.scope: target for group in groups for target in group})
+        targets = {target.scope: target for group in groups for target in group}
+        visited = self._visit(groups[start:] + groups[:start], targets)
+        self._end_dead_runs(targets)
         trouble = " ".join(list(dict.fromkeys(self._problems))[:3])
         if trouble:
             self._context.log.warning("%s: %s", counted(len(self._problems), "problem"), trouble)
@@ -146,7 +147,7 @@ class Tick:
                     instance.delete_dynamic_partition(name, tenant)
                 instance.delete_dynamic_partition(claims_name, claim)
 
-    def _visit(self, groups: list[list[Target]]) -> int:
+    def _visit(self, groups: list[list[Target]], targets: dict[Scope, Target]) -> int:
         """Serve the databases in turn until time is up, and say how many had their turn."""
         pool, visited = ThreadPoolExecutor(AT_ONCE), 0
         try:
@@ -163,7 +164,7 @@ class Tick:
                     for pending in backlog.pending:
                         self._dispatch(pending)
                     if not compat.may_be_preview(self._context):
-                        self._outbox.serve({target.scope: target for target in group}, backlog.events)
+                        self._outbox.serve(group, backlog.events, targets)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return visited

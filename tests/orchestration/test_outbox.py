@@ -199,3 +199,27 @@ def test_the_events_of_a_tenant_that_has_moved_arrive_once(locate, table, new_da
     for _ in range(3):
         location.tick()
     assert (kinds(location), json.loads(location.cursor)["sent"]) == (HISTORY, {})
+
+
+def test_no_event_is_lost_where_two_addresses_lead_to_one_store(locate, table, url):
+    class ByAddress(BumpRows):
+        def tenants(self):
+            return ["a", "b"]
+
+        def tenant_url(self):
+            return url if self.tenant == "a" else f"{url}?timeout=9"
+
+    table.fill(1)
+    location = locate(ByAddress)
+    for tenant in "ab":
+        run_backfill(ByAddress, url, tenant=tenant)
+    location.evaluate()  # The daemon dies before it stores this result.
+    for _ in range(3):
+        location.tick()
+    stored = [event_id for (event_id,) in table.execute("SELECT id FROM backfill_events")]
+    assert sorted(seen["event_id"] for seen in observations(location.instance, "bump")) == sorted(stored)
+    assert sorted(record.partition_key for record in materializations(location.instance, "bump")) == [
+        "a",
+        "b",
+    ]
+    assert json.loads(location.cursor)["sent"] == {}
