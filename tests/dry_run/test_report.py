@@ -33,7 +33,8 @@ def test_each_kind_shows_what_its_real_run_then_does(url, table):
         assert ("`fresh` run would process them again" in report.text()) == (cls in BUMPS)
 
 
-def test_a_failure_does_not_spoil_the_next_sample(url, table):
+def test_a_failure_does_not_spoil_the_next_sample(url, table, monkeypatch):
+    monkeypatch.setattr("backfill_dagster.dry_run.samples.HOLD_SECONDS", 60)  # Rows 4 and 5 have to meet.
     table.fill(6)
 
     def process(self, item):
