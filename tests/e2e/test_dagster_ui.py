@@ -98,6 +98,10 @@ def site(shared_server, tmp_path_factory):
         yield Site(dagster, address, page, table, replica, folder)
 
 
+def events(site, name):
+    return [seen.get("event") for seen in observations(site.instance, name)]
+
+
 def test_materialize_all_changes_no_row(site):
     before = site.table.column()
     wait_until(lambda: site.instance.get_dynamic_partitions("purge_tenants"), timeout=PATIENCE)
@@ -130,6 +134,8 @@ def test_a_pause_is_no_failure_and_re_execute_continues_it(site):
     assert site.ending(run_id) is dg.DagsterRunStatus.CANCELED
     assert 0 < sum(site.counters(shop.Pausing)) < 100
 
+    # The page shows the events that the sensor had reported when it was opened.
+    wait_until(lambda: "paused" in events(site, "pausing"), timeout=PATIENCE)
     site.open("/assets/pausing")
     site.shows("paused-asset", "Never materialized", "Paused by .*lunch")
     expect(site.page.get_by_text(re.compile("failed to materialize"))).to_have_count(0)
