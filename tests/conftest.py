@@ -11,6 +11,7 @@ from functools import cache
 import pytest
 import sqlalchemy as sa
 
+from backfill_dagster.engine.batches.rows import RowHandler
 from tests.support import engine_for
 from tests.support.items import Items
 from tests.support.servers import SERVERS, ServerMissing
@@ -123,3 +124,12 @@ def engine(url):
 def table(engine):
     """The `items` table, in the database at `url`."""
     return Items(engine)
+
+
+@pytest.fixture
+def whole_windows(monkeypatch):
+    """No batch of rows ends early, so which rows commit together does not depend on the machine's speed."""
+    handle = RowHandler.handle
+    monkeypatch.setattr(
+        RowHandler, "handle", lambda own, session, window, _: handle(own, session, window, 3600)
+    )

@@ -23,6 +23,8 @@ from backfill_dagster.spec import LaunchSpec
 from tests.support import engine_for
 from tests.support.items import Item, Items, Note, backfill, items, notes
 
+pytestmark = pytest.mark.usefixtures("whole_windows")
+
 
 def bump(_, item):
     item.n += 1

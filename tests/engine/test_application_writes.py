@@ -11,6 +11,8 @@ from tests.support import engine_for
 from tests.support.items import Item, Items, Note, backfill, items, notes
 from tests.support.waiting import wait_until_blocked
 
+pytestmark = pytest.mark.usefixtures("whole_windows")
+
 
 @pytest.fixture
 def table(server_url):

@@ -10,6 +10,8 @@ from backfill_dagster import run_backfill
 from tests.support import engine_for
 from tests.support.items import Items, backfill
 
+pytestmark = pytest.mark.usefixtures("whole_windows")
+
 
 def shop(url):
     """New classes for each test, so that its listeners end with it."""

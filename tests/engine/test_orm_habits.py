@@ -14,6 +14,8 @@ from backfill_dagster.engine import failed_rows
 from tests.support import engine_for
 from tests.support.items import BumpRows, Item, Items, Note, ask, backfill, items, notes
 
+pytestmark = pytest.mark.usefixtures("whole_windows")
+
 
 def run(url, *parts, **attributes):
     return run_backfill(backfill(*parts, **attributes), url, raise_on_error=False)

@@ -11,6 +11,8 @@ from backfill_dagster import BackfillError, Refused, RowBackfill, Status, run_ba
 from backfill_dagster.engine import failed_rows
 from tests.support.items import BUMPS, BumpObjects, BumpRows, Item, Note, ask, items, notes, statements
 
+pytestmark = pytest.mark.usefixtures("whole_windows")
+
 ROW_KINDS = [BumpObjects, BumpRows]
 
 

@@ -47,10 +47,11 @@ class RowHandler:
 
     def handle(self, session: BatchSession, window: Window, seconds: float) -> Outcome:
         """The window may end early, once `seconds` have passed."""
-        deadline, connection = time.monotonic() + seconds, session.guard.connection
+        connection = session.guard.connection
         if self._independence is None:
             self._caller = RowCaller(self._process, self._collection, connection.dialect)
             self._independence = Independence(connection, self._collection, self._catalog)
+        deadline = time.monotonic() + seconds
         if self.why_plain is None:
             try:
                 return FastLane(self._caller, self._independence, self._writer, session, window).run(deadline)
