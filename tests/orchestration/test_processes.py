@@ -117,7 +117,9 @@ def test_execute_job_hears_shards_in_other_processes(dagster, table, traps, monk
     assert execute_job(catalog, "bump", LaunchSpec(settings={"shards": 2}), subscribers=[heard.append]).done
     stored = table.execute("SELECT id FROM backfill_events")
     assert sorted((event.id,) for event in heard) == sorted(stored)
-    assert (heard[0].kind, heard[-1].data) == (EventKind.STARTED, {"done": True, "processed": 100})
+    [run] = dagster.instance.get_runs()
+    assert heard[0].kind is EventKind.STARTED
+    assert heard[-1].data == {"done": True, "processed": 100, "launch_id": run.run_id}
     assert len({entry.dagster_event.pid for entry in events(dagster, dg.DagsterEventType.STEP_START)}) == 4
     assert capfd.readouterr() == ("", "")
 
